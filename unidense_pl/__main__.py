@@ -1,0 +1,4 @@
+from unidense_pl.cli.main import main
+
+if __name__ == "__main__":
+    main()

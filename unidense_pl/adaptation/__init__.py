@@ -1,0 +1,1 @@
+"""Few-shot adaptation: the one loop, and predictors for users' own images."""

@@ -1,0 +1,119 @@
+"""From a support set to a model for its task: embed the task, solve the readout, tune.
+
+Stage 2's inner loop, stage 3 and `adapt` all come through `learn_task`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from unidense_pl.adaptation.loop import Phase, bind, tune
+from unidense_pl.adaptation.ridge import solve_readout
+from unidense_pl.errors import UserError
+from unidense_pl.models.meta import MetaRouters
+from unidense_pl.models.network import Inputs, TaskModel, UniDense
+from unidense_pl.models.readout import Features
+from unidense_pl.moe.router import RouterSet
+from unidense_pl.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a task is learned from its support set.
+
+    Args:
+        steps: Adam steps after the ridge start.
+        batch_size: The most support images in a step.
+        router_lr: Rate of the routers.
+        readout_lr: Rate of the task's last convolution.
+        rest_scale: The rest of the network is tuned at this share of `readout_lr`. The VAE never is.
+    """
+
+    steps: int = 30
+    batch_size: int = 10
+    router_lr: float = 1e-3
+    readout_lr: float = 1e-4
+    rest_scale: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1 or min(self.steps, self.router_lr, self.readout_lr, self.rest_scale) < 0:
+            raise UserError(f"steps and rates cannot be negative, and a batch needs an image: {self}")
+
+    def phases(self) -> list[Phase]:
+        rates = {"routers": self.router_lr, "readout": self.readout_lr, "network": self.rest_scale * self.readout_lr}
+        return [Phase(self.steps, rates)]
+
+
+@dataclass(frozen=True)
+class Adapted:
+    start: TaskModel  # with the task's embedding and solved readout, and otherwise the shared parameters themselves
+    tuned: dict[str, Tensor]
+
+    def model(self) -> TaskModel:
+        return bind(self.start, self.tuned)
+
+
+def task_model(network: UniDense, meta: MetaRouters | None, channels: int, seed: int = 0) -> TaskModel:
+    """A model that awaits its readout and embedding. Without meta-routers it gets new, seeded routers."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        readout = network.head.readout(channels)
+        if meta is None:
+            model = TaskModel(network, RouterSet(network.backbone.gates), readout)
+        else:
+            model = TaskModel(network, meta.routers, readout, meta.projections, torch.zeros(meta.encoder.width))
+    return model.to(next(network.parameters()).device)
+
+
+def embed(meta: MetaRouters, task: Task, images: Tensor, labels: Tensor, batch_size: int) -> Tensor:
+    """The task embedding: the mean of the support examples' tokens."""
+    parts = zip(images.split(batch_size), labels.split(batch_size), strict=True)
+    return torch.cat([meta.encoder(part, task.targets(truth)) for part, truth in parts]).mean(0)
+
+
+@torch.no_grad()
+def learn_task(
+    network: UniDense,
+    meta: MetaRouters | None,
+    task: Task,
+    images: Tensor,
+    labels: Tensor,
+    recipe: Recipe,
+    seed: int = 0,
+    progress: bool = False,
+) -> Adapted:
+    """Adapt to the support `images` and `labels`. Neither `network` nor `meta` changes."""
+    model = task_model(network, meta, task.channels, seed)
+    if meta is not None:
+        model.embedding = embed(meta, task, images, labels, recipe.batch_size)
+    inputs = network.encode(images, recipe.batch_size)
+
+    bar = partial(tqdm, disable=None if progress else True, leave=False)
+    examples = _examples(model, inputs, labels, recipe.batch_size)
+    solve_readout(model.readout, task, bar(examples, "solving", len(images)))
+
+    def loss(twin: TaskModel, rows: Tensor) -> Tensor:
+        return task.loss(twin(inputs.take(rows))[0], labels[rows]).mean()
+
+    batches = _batches(len(images), recipe.batch_size, seed)
+    with bar(batches, "tuning", recipe.steps) as counted:
+        return Adapted(model, tune(model, iter(counted), loss, recipe.phases()))
+
+
+def _examples(model: TaskModel, inputs: Inputs, labels: Tensor, batch_size: int) -> Iterator[tuple[Features, Tensor]]:
+    for start in range(0, len(labels), batch_size):
+        rows = slice(start, start + batch_size)
+        (fine, coarse), _ = model.features(inputs.take(rows))
+        for index, truth in enumerate(labels[rows]):
+            yield Features(fine[index, None], None if coarse is None else coarse[index, None]), truth[None]
+
+
+def _batches(count: int, batch_size: int, seed: int) -> Iterator[Tensor]:
+    """Endless passes over the support set, each in a new order and in batches of nearly equal size."""
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        yield from torch.randperm(count, generator=generator).tensor_split(-(-count // batch_size))

@@ -1,0 +1,176 @@
+"""The closed-form start of a readout: ridge regression from its features to the support labels.
+
+Shapes: P pixels, F inputs of the readout, C output channels. Moments are over the columns [inputs, 1, targets].
+"""
+
+import copy
+from collections.abc import Iterable
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unidense_pl.hardware import full_precision
+from unidense_pl.models.readout import Features, Readout
+from unidense_pl.tasks.task import Task, Values
+
+FOLDS = 3
+PENALTIES = (1e-4, 1e-3, 1e-2, 0.1, 0.5, 2.5, 12.0, 60.0)  # for inputs of unit variance
+FIRST_PENALTY = 4
+CALIBRATION_IMAGES = 12
+CALIBRATION_PIXELS = 65536
+BAND_PIXELS = 16384
+
+
+@torch.no_grad()
+def solve_readout(readout: Readout, task: Task, examples: Iterable[tuple[Features, Tensor]]) -> None:
+    """Set `readout` from examples of one image each, in memory that does not grow with their number.
+
+    The penalty is the one that best predicts held-out support images.
+    """
+    device = readout.fine.weight.device
+    folds: list[Tensor] = []
+    kept: list[tuple[Features, Tensor]] = []
+    usable = ((features, labels) for features, labels in examples if task.pixel_weights(labels).any())
+    for index, (features, labels) in enumerate(usable):
+        with full_precision(device):
+            moments = _moments(features, task.targets(labels), task.pixel_weights(labels), readout.kernel)
+        if index < FOLDS:
+            folds.append(moments)
+        else:
+            folds[index % FOLDS] += moments
+        if index < CALIBRATION_IMAGES and not isinstance(task, Values):
+            kept.append((features, labels))
+    if not folds:
+        for parameter in readout.parameters():
+            parameter.zero_()
+        return
+
+    with full_precision(device):
+        total = torch.stack(folds).sum(0)
+        penalty, held_out = _cross_validate(total, folds, task.channels)
+        solution = _System(total, task.channels).solve(penalty)
+        weight, bias = solution[:-1].T, solution[-1]
+        if kept:
+            scale, shift = _calibrate(readout, task, kept, held_out)
+            weight, bias = weight * scale, bias * scale + shift
+        readout.assign(weight, bias)
+
+
+def _moments(features: Features, targets: Tensor, weights: Tensor, kernel: int) -> Tensor:
+    """The sum over one image's pixels of weight * outer(row, row), without ever upsampling the coarse features."""
+    fine, (height, width) = features.fine.float(), targets.shape[-2:]
+    extra = torch.cat([torch.ones_like(weights), targets], 1)
+    padded = F.pad(fine, [kernel // 2] * 4)
+    if features.coarse is not None:
+        coarse = features.coarse[0].float().flatten(1).T  # [cells, coarse inputs]
+        down, across = (
+            _upsampling(cells, side, fine.device)
+            for cells, side in zip(features.coarse.shape[-2:], (height, width), strict=True)
+        )
+
+    grams, pooled = [], []
+    band = max(1, BAND_PIXELS // width)
+    for top in range(0, height, band):
+        rows = slice(top, top + band)
+        patches = F.unfold(padded[..., top : top + band + kernel - 1, :], kernel)[0]
+        columns = torch.cat([patches, extra[0, :, rows].flatten(1)])
+        weighted = columns * weights[0, :, rows].flatten(1)
+        grams = [sum(grams, (weighted @ columns.T).double())]
+        if features.coarse is not None:
+            pooled = [sum(pooled, down[rows].T @ weighted.unflatten(1, (-1, width)) @ across)]
+    if features.coarse is None:
+        return grams[0]
+
+    cross = (pooled[0].flatten(1) @ coarse).double()
+    overlap = _overlap(down, across, weights[0, 0])
+    moments = torch.cat(
+        [torch.cat([grams[0], cross], 1), torch.cat([cross.T, (coarse.T @ (overlap @ coarse)).double()], 1)]
+    )
+    inputs, known = len(patches), len(cross)
+    order = [*range(inputs), *range(known, len(moments)), *range(inputs, known)]
+    return moments[order][:, order]
+
+
+def _upsampling(cells: int, pixels: int, device: torch.device) -> Tensor:
+    """[pixels, cells]: bilinear upsampling along one axis, as a matrix."""
+    return F.interpolate(torch.eye(cells, device=device)[None], pixels, mode="linear")[0].T
+
+
+def _overlap(down: Tensor, across: Tensor, weights: Tensor) -> Tensor:
+    """[cells, cells]: U' diag(weights) U, where U upsamples in both axes."""
+    rows, columns = ((axis[:, :, None] * axis[:, None, :]).flatten(1) for axis in (down, across))
+    height, width = down.shape[1], across.shape[1]
+    pairs = (rows.T @ weights @ columns).view(height, height, width, width)
+    return pairs.transpose(1, 2).reshape(height * width, height * width)
+
+
+class _System:
+    """The normal equations for some moments, with the unpenalised bias eliminated."""
+
+    def __init__(self, moments: Tensor, channels: int) -> None:
+        one = len(moments) - channels - 1
+        moments = moments / moments[one, one]
+        self.input_mean, self.target_mean = moments[one, :one], moments[one, one + 1 :]
+        self.covariance = moments[:one, :one] - self.input_mean.outer(self.input_mean)
+        self.right = moments[:one, one + 1 :] - self.input_mean.outer(self.target_mean)
+        # The floor keeps a constant input, whose variance is a rounding error, from getting a huge weight.
+        self.variance = self.covariance.diagonal().clamp_min(0) + 1e-2 * moments.diagonal()[:one] + 1e-12
+
+    def solve(self, penalty: float) -> Tensor:
+        """[F + 1, C]: weights, then biases."""
+        matrix = self.covariance.clone()
+        matrix.diagonal().add_(penalty * self.variance)
+        weight = torch.linalg.solve(matrix, self.right)
+        return torch.cat([weight, (self.target_mean - self.input_mean @ weight)[None]])
+
+
+def _cross_validate(total: Tensor, folds: list[Tensor], channels: int) -> tuple[float, list[Tensor]]:
+    """The penalty that a downhill walk ends at, and for each fold the solution that has not seen it."""
+    if len(folds) == 1:
+        return PENALTIES[FIRST_PENALTY], [_System(total, channels).solve(PENALTIES[FIRST_PENALTY])]
+    systems = [_System(total - fold, channels) for fold in folds]
+    minus_targets = -torch.eye(channels, dtype=total.dtype, device=total.device)
+
+    @cache
+    def attempt(index: int) -> tuple[float, list[Tensor]]:
+        solutions = [system.solve(PENALTIES[index]) for system in systems]
+        residuals = (torch.cat([solution, minus_targets]) for solution in solutions)
+        return sum(float((r * (fold @ r)).sum()) for r, fold in zip(residuals, folds, strict=True)), solutions
+
+    best = FIRST_PENALTY
+    for step in (1, -1):
+        while 0 <= best + step < len(PENALTIES) and attempt(best + step)[0] < attempt(best)[0]:
+            best += step
+    return PENALTIES[best], attempt(best)[1]
+
+
+def _calibrate(
+    readout: Readout, task: Task, examples: list[tuple[Features, Tensor]], held_out: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """A regression on one-hot targets gives no logits. Fit one scale and C biases by the task's own loss."""
+    scratch = copy.deepcopy(readout)
+    outputs, truths = [], []
+    for index, (features, labels) in enumerate(examples):
+        solution = held_out[index % FOLDS]
+        scratch.assign(solution[:-1].T, solution[-1])
+        every = max(1, round((labels[0, 0].numel() * len(examples) / CALIBRATION_PIXELS) ** 0.5))
+        outputs.append(scratch(features)[..., ::every, ::every].flatten(2))
+        truths.append(labels[..., ::every, ::every].flatten(2))
+    output, labels = torch.cat(outputs, 2)[..., None], torch.cat(truths, 2)[..., None]
+
+    log_scale = output.new_full((), 1.5).requires_grad_()
+    shift = output.new_zeros(task.channels).requires_grad_()
+    optimizer = torch.optim.LBFGS([log_scale, shift], max_iter=30, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        # The small pull keeps the fit finite where the classes separate perfectly or one is absent.
+        pull = 1e-4 * (log_scale.square() + 0.1 * shift.square().mean())
+        loss = task.loss(output * log_scale.clamp(max=8).exp() + shift[:, None, None], labels)[0] + pull
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    return log_scale.detach().clamp(max=8).exp(), shift.detach()

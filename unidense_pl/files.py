@@ -1,0 +1,51 @@
+"""Writing files so that a crash or a full disk never leaves half of one, and versioning what users keep."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from unidense_pl.errors import UserError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """A stream whose bytes replace `path` only once all of them are on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(
+            f"cannot write {path}: {error.strerror or error}. Files written earlier are intact; "
+            "put that right and run the same command again."
+        ) from error
+    finally:
+        if partial.is_file():
+            partial.unlink()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as stream:
+        stream.write(content)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+
+
+def check_format(header: Any, kind: str, version: int, source: object) -> None:
+    """Refuse a file that is not of this `kind`, or that a later release wrote."""
+    if not isinstance(header, dict) or header.get("format") != kind:
+        raise UserError(f"{source} is not a {kind} file.")
+    if header.get("version") != version:
+        raise UserError(
+            f"{source} has format version {header.get('version')}, and this release reads version {version}. "
+            "Upgrade unidense-pl."
+        )

@@ -1,0 +1,1 @@
+"""The network: backbones, heads and the task encoder, as plain torch modules."""

@@ -1,0 +1,142 @@
+"""Heads: from a backbone's feature maps to the features that a task's readout reads."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unidense_pl.errors import UserError
+from unidense_pl.models.backbone import Backbone, Part, resize
+from unidense_pl.models.diffusion import config_of, load_part
+from unidense_pl.models.readout import Features, Readout
+
+
+class Head(Part, ABC):
+    @abstractmethod
+    def forward(self, maps: Sequence[Tensor], images: Tensor) -> Features: ...
+
+    @abstractmethod
+    def readout(self, channels: int) -> Readout:
+        """A new last layer for a task with this many output channels."""
+
+
+def conv_block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    """GroupNorm, so that an image's result does not depend on the rest of its batch."""
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - stride) // 2, bias=False)
+    return nn.Sequential(convolution, nn.GroupNorm(8, outputs), nn.GELU())
+
+
+class Aggregation(nn.Module):
+    """Coarse to fine: upsample, concatenate the next map, convolve."""
+
+    def __init__(self, widths: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.narrow = nn.ModuleList(nn.Conv2d(inputs, width, 1) for inputs in widths)
+        self.fuse = nn.ModuleList(conv_block(2 * width, width) for _ in widths[1:])
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        x, *finer = (narrow(features) for narrow, features in zip(self.narrow, maps, strict=True))
+        for fuse, features in zip(self.fuse, finer, strict=True):
+            x = fuse(torch.cat([resize(x, features.shape[-2:]), features], 1))
+        return x
+
+
+class VAEDecoderHead(Head):
+    """The paper's head: aggregation, a 1 x 1 convolution to a latent, and the frozen VAE decoder.
+
+    Args:
+        backbone: The backbone whose maps it reads.
+        width: Channels of the aggregation.
+        vae: A VAE's hub name or folder. By default, the one beside the backbone's UNet.
+        blueprint: Set when a checkpoint is loaded; leave it out.
+    """
+
+    def __init__(
+        self, backbone: Backbone, width: int = 256, vae: str | None = None, blueprint: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.arguments = {"width": width, "vae": vae}
+        if vae is None and "vae" not in (backbone.blueprint or {}):
+            raise UserError("this backbone has no VAE. Name one, as in `--model.head.vae stabilityai/sd-vae-ft-mse`.")
+        model = load_part("AutoencoderKL", vae or backbone.arguments["source"], None if vae else "vae", blueprint)
+        self.blueprint = config_of(model)
+        self.stride = 2 ** (len(model.config.block_out_channels) - 1)
+        self.latent_scale = model.config.scaling_factor
+
+        self.aggregation = Aggregation(backbone.widths, width)
+        self.to_latent = nn.Conv2d(width, model.config.latent_channels, 1)
+        decoder = model.decoder
+        self.fine_width = decoder.conv_out.in_channels
+        self.decoder = nn.ModuleList(
+            [
+                nn.Sequential(model.post_quant_conv, decoder.conv_in, decoder.mid_block),
+                *(layer for block in decoder.up_blocks for layer in _layers_of(block)),
+                nn.Sequential(decoder.conv_norm_out, decoder.conv_act),
+            ]
+        ).requires_grad_(False)
+
+    def forward(self, maps: Sequence[Tensor], images: Tensor) -> Features:
+        size = images.shape[-2:]
+        x = self.to_latent(self.aggregation(maps)) / self.latent_scale
+        x = resize(x, [max(1, round(side / self.stride)) for side in size])
+        for layer in self.decoder:
+            x = self.run(layer, x)
+        return Features(resize(x, size))
+
+    def readout(self, channels: int) -> Readout:
+        return Readout(channels, self.fine_width, kernel=3)
+
+
+class _Untimed(nn.Module):
+    def __init__(self, resnet: nn.Module) -> None:
+        super().__init__()
+        self.resnet = resnet
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.resnet(x, None)
+
+
+def _layers_of(block: Any) -> list[nn.Module]:
+    """A decoder block layer by layer, so that recomputing holds one layer's activations at a time."""
+    return [*map(_Untimed, block.resnets), *(block.upsamplers or ())]
+
+
+class LightHead(Head):
+    """No VAE decoder: the backbone's own features, and a path from the pixels that a small refiner corrects.
+
+    The refiner starts at zero and the readout sees the backbone directly, so a linear solve works before any training.
+
+    Args:
+        backbone: The backbone whose maps it reads.
+        width: Channels of the aggregation.
+        fine_width: Channels at full resolution.
+    """
+
+    def __init__(self, backbone: Backbone, width: int = 64, fine_width: int = 16) -> None:
+        super().__init__()
+        self.arguments = {"width": width, "fine_width": fine_width}
+        self.fine_width, self.coarse_width = fine_width, sum(backbone.widths)
+        self.aggregation = Aggregation(backbone.widths, width)
+        self.pixels = nn.Sequential(nn.Conv2d(3, fine_width, 3, padding=1, padding_mode="replicate"), nn.GELU())
+        self.reduce = conv_block(fine_width, width // 2, kernel=4, stride=4)
+        self.refine = conv_block(width + width // 2, width)
+        self.expand = nn.Conv2d(width, 4 * fine_width, 1)
+        for parameter in self.expand.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, maps: Sequence[Tensor], images: Tensor) -> Features:
+        grid = maps[-1].shape[-2:]
+        coarse = torch.cat([resize(features, grid) for features in maps], 1)
+        # Adam moves every weight by about its rate, so unscaled, a wide input would make the first steps overshoot.
+        return Features(self.run(self._fine, maps, images), coarse * self.coarse_width**-0.5)
+
+    def _fine(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
+        pixels = self.pixels((4 * images - 2).contiguous(memory_format=torch.channels_last))
+        quarter = self.reduce(pixels)
+        quarter = self.refine(torch.cat([quarter, resize(self.aggregation(maps), quarter.shape[-2:])], 1))
+        return pixels + resize(nn.functional.pixel_shuffle(self.expand(quarter), 2), pixels.shape[-2:])
+
+    def readout(self, channels: int) -> Readout:
+        return Readout(channels, self.fine_width, kernel=1, coarse_width=self.coarse_width)

@@ -1,0 +1,43 @@
+"""What stage 2 learns: meta-routers, and the task encoder that conditions them (Eq. 15)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from unidense_pl.moe.router import Gate, RouterSet
+
+
+class TaskEncoder(nn.Module):
+    """Three ViT blocks over an image beside its label. The extra token's output is that example's embedding."""
+
+    def __init__(self, width: int = 192, side: int = 128) -> None:
+        super().__init__()
+        self.width, self.side = width, side
+        self.vit = VisionTransformer((side, 2 * side), 16, num_classes=0, embed_dim=width, depth=3, num_heads=3)
+
+    def forward(self, images: Tensor, targets: Tensor) -> Tensor:
+        pair = [
+            F.interpolate(half, (self.side, self.side), mode="bilinear", antialias=True)
+            for half in (images, three_channels(targets))
+        ]
+        return self.vit(2 * torch.cat(pair, -1) - 1).float()
+
+
+def three_channels(targets: Tensor) -> Tensor:
+    """A fixed linear map from any number of channels: the means of three equal runs, which overlap if they must."""
+    channels = targets.shape[1]
+    runs = [targets[:, third * channels // 3 : -(-(third + 1) * channels // 3)] for third in range(3)]
+    return torch.stack([run.mean(1) for run in runs], 1)
+
+
+class MetaRouters(nn.Module):
+    def __init__(self, gates: Sequence[Gate]) -> None:
+        super().__init__()
+        self.routers = RouterSet(gates)
+        self.encoder = TaskEncoder()
+        self.projections = nn.ModuleList(nn.Linear(self.encoder.width, gate.width, bias=False) for gate in gates)
+        for parameter in self.projections.parameters():
+            nn.init.normal_(parameter, std=0.02)

@@ -1,0 +1,103 @@
+"""The network that all tasks share, and that network bound to one task."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unidense_pl.models.backbone import Backbone
+from unidense_pl.models.heads import Head, LightHead, VAEDecoderHead
+from unidense_pl.models.readout import Features, Readout
+from unidense_pl.models.unet import MoEUNetBackbone
+from unidense_pl.models.vit import MoEViTBackbone
+from unidense_pl.moe.router import Router, RouterSet, Usage
+
+# The only classes that a checkpoint can name, so that opening one imports no code.
+PARTS = {part.__name__: part for part in (MoEUNetBackbone, MoEViTBackbone, VAEDecoderHead, LightHead)}
+
+
+class Inputs(NamedTuple):
+    """RGB images in [0, 1], and what the backbone's frozen encoder makes of them."""
+
+    images: Tensor
+    encoded: Tensor
+
+    def take(self, rows: slice | Tensor) -> "Inputs":
+        return Inputs(self.images[rows], self.encoded[rows])
+
+
+class UniDense(nn.Module):
+    def __init__(self, backbone: Backbone, head: Head) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = head
+
+    def encode(self, images: Tensor, batch_size: int | None = None) -> Inputs:
+        parts = images.split(batch_size or len(images))
+        return Inputs(images, torch.cat([self.backbone.encode(part) for part in parts]))
+
+    def forward(self, inputs: Inputs, routers: Sequence[Router]) -> tuple[Features, list[Usage]]:
+        maps, usage = self.backbone(inputs.encoded, routers)
+        return self.head(maps, inputs.images), usage
+
+    def recompute_activations(self, enabled: bool) -> None:
+        self.backbone.recompute = self.head.recompute = enabled
+
+    def architecture(self) -> dict[str, Any]:
+        """Plain data from which `shell` and `pretrained` build this network again."""
+        return {
+            name: {"class": type(part).__name__, "arguments": part.arguments, "blueprint": part.blueprint}
+            for name, part in (("backbone", self.backbone), ("head", self.head))
+        }
+
+    @classmethod
+    def shell(cls, architecture: dict[str, Any]) -> "UniDense":
+        """With no weights and no download, for `load_state_dict(..., assign=True)`."""
+        with torch.device("meta"):
+            return cls._build(architecture, empty=True)
+
+    @classmethod
+    def pretrained(cls, architecture: dict[str, Any]) -> "UniDense":
+        """As it was before stage 1."""
+        return cls._build(architecture, empty=False)
+
+    @classmethod
+    def _build(cls, architecture: dict[str, Any], empty: bool) -> "UniDense":
+        def build(name: str, *inputs: Backbone) -> Any:
+            part = architecture[name]
+            blueprint = {"blueprint": part["blueprint"]} if empty and part["blueprint"] else {}
+            return PARTS[part["class"]](*inputs, **part["arguments"], **blueprint)
+
+        backbone = build("backbone")
+        return cls(backbone, build("head", backbone))
+
+
+class TaskModel(nn.Module):
+    """The shared network with one task's routers, readout and embedding. Without projections it has no embedding."""
+
+    embedding: Tensor | None
+
+    def __init__(
+        self,
+        network: UniDense,
+        routers: RouterSet,
+        readout: Readout,
+        projections: nn.ModuleList | None = None,
+        embedding: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.routers = routers
+        self.readout = readout
+        self.projections = projections
+        self.register_buffer("embedding", embedding)
+
+    def features(self, inputs: Inputs) -> tuple[Features, list[Usage]]:
+        with torch.autocast(inputs.images.device.type, enabled=False):
+            shifts = [projection(self.embedding) for projection in self.projections or ()]
+        return self.network(inputs, self.routers(shifts))
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, list[Usage]]:
+        features, usage = self.features(inputs)
+        return self.readout(features), usage

@@ -1,0 +1,39 @@
+"""A task's own last layer, and the features that it reads."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unidense_pl.models.backbone import resize
+
+
+class Features(NamedTuple):
+    fine: Tensor  # at the image's resolution
+    coarse: Tensor | None = None  # on the backbone's grid
+
+
+class Readout(nn.Module):
+    """Linear in its features: a convolution of the fine ones plus an upsampled 1 x 1 convolution of the coarse."""
+
+    def __init__(self, channels: int, fine_width: int, kernel: int, coarse_width: int = 0) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.fine = nn.Conv2d(fine_width, channels, kernel, padding=kernel // 2)
+        self.coarse = nn.Conv2d(coarse_width, channels, 1, bias=False) if coarse_width else None
+
+    def forward(self, features: Features) -> Tensor:
+        with torch.autocast(features.fine.device.type, enabled=False):  # bf16 has 129 values in [0.5, 1]
+            output = self.fine(features.fine.float())
+            if self.coarse is None or features.coarse is None:
+                return output
+            return output + resize(self.coarse(features.coarse.float()), output.shape[-2:])
+
+    @torch.no_grad()
+    def assign(self, weight: Tensor, bias: Tensor) -> None:
+        """`weight` is [channels, inputs], with the fine inputs first, in the order of `F.unfold`."""
+        fine = self.fine.weight[0].numel()
+        state = {"fine.weight": weight[:, :fine].reshape_as(self.fine.weight), "fine.bias": bias}
+        if self.coarse is not None:
+            state["coarse.weight"] = weight[:, fine:, None, None]
+        self.load_state_dict(state)

@@ -1,0 +1,116 @@
+"""A timm vision transformer as a mixture of experts: the paper's UniDense-ViT."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import timm
+from timm.layers import Attention, Mlp
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+
+from unidense_pl.errors import UserError
+from unidense_pl.models.backbone import Backbone
+from unidense_pl.moe.convert import Affine, convert_attention, convert_mlp
+from unidense_pl.moe.layers import MoEBlock
+from unidense_pl.moe.router import Router, Usage
+
+DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
+TAPS = 4
+
+
+class MoEViTBackbone(Backbone):
+    """A pretrained timm ViT with every second block converted to experts.
+
+    Args:
+        source: A timm model name, or `local-dir:FOLDER` for one saved on disk.
+        copies: Experts made from each attention head and from each slice of an MLP.
+        slices: Pieces that an MLP is cut into, which is its top k.
+        grouped: Route among the copies of each piece, which keeps the pretrained function. False is the paper's G = 1.
+        blueprint: Set when a checkpoint is loaded; leave it out.
+    """
+
+    def __init__(
+        self,
+        source: str = DINOV2_SMALL,
+        copies: int = 3,
+        slices: int = 4,
+        grouped: bool = True,
+        blueprint: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.arguments = {"source": source, "copies": copies, "slices": slices, "grouped": grouped}
+        if blueprint is None:
+            self.vit = _pretrained(source)
+            self.blueprint: dict[str, Any] = _describe(self.vit)
+        else:
+            self.vit = _create(blueprint["architecture"], pretrained=False, **blueprint["sizes"])
+            self.blueprint = blueprint
+
+        blocks = self.vit.blocks
+        for index in range(1, len(blocks), 2):
+            blocks[index] = _convert(blocks[index], copies, slices, grouped)
+        self.taps = sorted({-(-len(blocks) * tap // TAPS) - 1 for tap in range(1, TAPS + 1)})
+        self.widths = [self.vit.embed_dim] * len(self.taps)
+        self.stride = self.vit.patch_embed.patch_size[0]
+
+    def encode(self, images: Tensor) -> Tensor:
+        mean, deviation = (images.new_tensor(self.blueprint[key])[:, None, None] for key in ("mean", "std"))
+        return (self.to_stride(images) - mean) / deviation
+
+    def forward(self, encoded: Tensor, routers: Sequence[Router]) -> tuple[list[Tensor], list[Usage]]:
+        patches = self.vit.patch_embed(encoded)  # [B, h, w, D]
+        tokens = self.vit.norm_pre(self.vit._pos_embed(patches))
+        remaining, maps = iter(routers), []
+        usage: list[Usage] = []
+        for index, block in enumerate(self.vit.blocks):
+            tokens = self.run_transformer(block, tokens, remaining, usage)
+            if index in self.taps:
+                grid = self.vit.norm(tokens[:, self.vit.num_prefix_tokens :]).view(patches.shape)
+                maps.append(grid.permute(0, 3, 1, 2))
+        return maps[::-1], usage
+
+
+def _create(name: str, **options: Any) -> Any:
+    return timm.create_model(name, num_classes=0, global_pool="", dynamic_img_size=True, **options)
+
+
+def _pretrained(source: str) -> Any:
+    try:
+        vit = _create(source, pretrained=True)
+    except TypeError:  # other families do not take a ViT's arguments
+        vit = None
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"cannot load the timm weights {source!r} ({str(error).splitlines()[0]}). Check the name; without a "
+            f"network, run `hf download timm/{DINOV2_SMALL} --local-dir FOLDER` elsewhere and use `local-dir:FOLDER`."
+        ) from error
+    if type(vit) is not VisionTransformer or not all(map(_is_plain, vit.blocks)):
+        raise UserError(f"{source!r} is not a plain ViT, so it cannot be converted. Use one such as {DINOV2_SMALL}.")
+    return vit
+
+
+def _is_plain(block: Any) -> bool:
+    if type(block) is not Block or type(block.attn) is not Attention or type(block.mlp) is not Mlp:
+        return False
+    return {name.split(".")[0] for name, _ in block.attn.named_parameters()} == {"qkv", "proj"} and all(
+        isinstance(norm, nn.Identity) for norm in (block.attn.q_norm, block.mlp.norm)
+    )
+
+
+def _describe(vit: Any) -> dict[str, Any]:
+    sizes = {
+        "img_size": list(vit.patch_embed.img_size),
+        "patch_size": vit.patch_embed.patch_size[0],
+        "embed_dim": vit.embed_dim,
+        "depth": len(vit.blocks),
+        "num_heads": vit.blocks[0].attn.num_heads,
+    }
+    config = vit.pretrained_cfg
+    return {"architecture": config["architecture"], "sizes": sizes, **{k: list(config[k]) for k in ("mean", "std")}}
+
+
+def _convert(block: Any, copies: int, slices: int, grouped: bool) -> MoEBlock:
+    attn, mlp = block.attn, block.mlp
+    attention = convert_attention(Affine.of(attn.qkv), Affine.of(attn.proj), attn.num_heads, copies, grouped)
+    experts = convert_mlp(Affine.of(mlp.fc1), mlp.act, Affine.of(mlp.fc2), slices, copies, grouped)
+    return MoEBlock(block.norm1, attention, block.norm2, experts, block.ls1, block.ls2)

@@ -1,0 +1,1 @@
+"""Mixture-of-experts layers. They hold experts; which router chooses among them is an input."""

@@ -1,0 +1,62 @@
+"""Mutual information between tasks and experts (Eq. 13).
+
+Shapes: T tasks, G groups, C experts in a group. `probability[t]` is task t's mean softmax within each group.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from unidense_pl.moe.router import Gate, Usage
+
+
+def log_ratio(probability: Tensor) -> Tensor:
+    """log(J / (P Q)) for [T, G, C], where J = probability / T and tasks are equally likely."""
+    probability = probability.clamp_min(1e-12)
+    return (probability / probability.mean(0)).log()
+
+
+def mutual_information(probability: Tensor) -> Tensor:
+    """I(task; expert) in nats for [T, G, C], taken within each group and averaged over groups."""
+    return (probability * log_ratio(probability)).sum(-1).mean()
+
+
+class RunningInformation(nn.Module):
+    """The information of all layers, in a form that splits over tasks, ranks and micro-batches.
+
+    I is not linear in J, but its gradient is that of J times a constant log(J / (P Q)). That constant comes from a
+    running mean, which all ranks update once a step from the whole batch.
+    """
+
+    probability: Tensor  # [T, experts of all layers]
+    updates: Tensor
+
+    def __init__(self, gates: Sequence[Gate], tasks: int, momentum: float = 0.9) -> None:
+        super().__init__()
+        self.gates = list(gates)
+        self.momentum = momentum
+        even = torch.cat([torch.full((gate.experts,), gate.groups / gate.experts) for gate in gates])
+        self.register_buffer("probability", even.repeat(tasks, 1))
+        self.register_buffer("updates", torch.zeros(()))
+
+    @staticmethod
+    def flatten(usage: Sequence[Usage]) -> Tensor:
+        return torch.cat([layer.probability.flatten() for layer in usage])
+
+    def surrogate(self, task: int, probability: Tensor) -> Tensor:
+        """One task's term, for its flattened usage. The sum over tasks has the gradient of the information."""
+        slopes = [log_ratio(layer)[task].flatten() / (len(layer) * layer.shape[1]) for layer in self._layers()]
+        return (probability * torch.cat(slopes)).sum()
+
+    def update(self, probability: Tensor) -> None:
+        self.updates += 1
+        self.probability.lerp_(probability, (1 / self.updates).clamp_min(1 - self.momentum))
+
+    def value(self) -> Tensor:
+        """The sum over layers."""
+        return torch.stack([mutual_information(layer) for layer in self._layers()]).sum()
+
+    def _layers(self) -> list[Tensor]:
+        layers = self.probability.split([gate.experts for gate in self.gates], 1)
+        return [layer.unflatten(1, (gate.groups, -1)) for layer, gate in zip(layers, self.gates, strict=True)]

@@ -1,0 +1,89 @@
+"""MoE attention (Eq. 7 to 9), the MoE MLP (Eq. 10 and 11), and the transformer block that holds both.
+
+Shapes: B images, N tokens in each, D width, K experts for each token, G groups, H head width.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unidense_pl.moe.experts import Dispatch, GroupedLinear
+from unidense_pl.moe.router import Gate, Router, Usage
+
+
+class MoEAttention(nn.Module):
+    """An expert is one head's query and output projection. The experts of a group share keys and values."""
+
+    def __init__(
+        self, gate: Gate, query: GroupedLinear, key_value: nn.Linear, output: GroupedLinear, bias: Tensor
+    ) -> None:
+        super().__init__()
+        self.gate = gate
+        self.query = query
+        self.key_value = key_value
+        self.output = output
+        self.bias = nn.Parameter(bias)
+
+    def forward(self, x: Tensor, router: Router) -> tuple[Tensor, Usage]:
+        tokens = x.flatten(0, 1)
+        choice = self.gate(tokens, router)
+        dispatch = Dispatch(choice)
+
+        queries = dispatch.unsort(self.query(dispatch.spread(tokens), dispatch))
+        queries = queries.unflatten(0, x.shape[:2]).transpose(1, 2)  # [B, K, N, H]
+        keys, values = self.key_value(x).unflatten(-1, (2, self.gate.groups, -1)).permute(2, 0, 3, 1, 4)
+        heads = F.scaled_dot_product_attention(queries, keys, values, enable_gqa=self.gate.groups < self.gate.top_k)
+
+        heads = heads.transpose(1, 2).flatten(0, 1) * choice.gates[..., None]
+        mixed = dispatch.unsort(self.output(dispatch.sort(heads), dispatch)).sum(1)
+        return (mixed + self.bias).view_as(x), choice.usage
+
+
+class MoEMLP(nn.Module):
+    """An expert is a slice of the hidden units. `activation` may halve their number, as `GEGLU` does."""
+
+    def __init__(self, gate: Gate, up: GroupedLinear, activation: nn.Module, down: GroupedLinear, bias: Tensor) -> None:
+        super().__init__()
+        self.gate = gate
+        self.up = up
+        self.activation = activation
+        self.down = down
+        self.bias = nn.Parameter(bias)
+
+    def forward(self, x: Tensor, router: Router) -> tuple[Tensor, Usage]:
+        tokens = x.flatten(0, 1)
+        choice = self.gate(tokens, router)
+        dispatch = Dispatch(choice)
+
+        hidden = self.activation(self.up(dispatch.spread(tokens), dispatch))
+        hidden = hidden * dispatch.sort(choice.gates[..., None])
+        mixed = dispatch.unsort(self.down(hidden, dispatch)).sum(1)
+        return (mixed + self.bias).view_as(x), choice.usage
+
+
+class GEGLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        values, gates = x.chunk(2, -1)
+        return values * F.gelu(gates)
+
+
+class MoEBlock(nn.Module):
+    """A pre-norm transformer block, with optional layer scales. It takes two routers: attention's, then the MLP's."""
+
+    def __init__(
+        self,
+        norm1: nn.Module,
+        attention: MoEAttention,
+        norm2: nn.Module,
+        mlp: MoEMLP,
+        scale1: nn.Module | None = None,
+        scale2: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.norm1, self.attention, self.scale1 = norm1, attention, scale1 or nn.Identity()
+        self.norm2, self.mlp, self.scale2 = norm2, mlp, scale2 or nn.Identity()
+
+    def forward(self, x: Tensor, attention_router: Router, mlp_router: Router) -> tuple[Tensor, Usage, Usage]:
+        attended, attention_usage = self.attention(self.norm1(x), attention_router)
+        x = x + self.scale1(attended)
+        mixed, mlp_usage = self.mlp(self.norm2(x), mlp_router)
+        return x + self.scale2(mixed), attention_usage, mlp_usage

@@ -1,0 +1,1 @@
+"""What a dense task is, and the ten of the Taskonomy benchmark."""
