@@ -9,7 +9,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from unidense_pl.adaptation.loop import Phase, bind, tune
 from unidense_pl.adaptation.ridge import solve_readout
@@ -18,6 +17,7 @@ from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import Inputs, TaskModel, UniDense
 from unidense_pl.models.readout import Features
 from unidense_pl.moe.router import RouterSet
+from unidense_pl.progress import progress
 from unidense_pl.tasks.task import Task
 
 
@@ -84,7 +84,7 @@ def learn_task(
     labels: Tensor,
     recipe: Recipe,
     seed: int = 0,
-    progress: bool = False,
+    verbose: bool = False,
 ) -> Adapted:
     """Adapt to the support `images` and `labels`. Neither `network` nor `meta` changes."""
     model = task_model(network, meta, task.channels, seed)
@@ -92,7 +92,7 @@ def learn_task(
         model.embedding = embed(meta, task, images, labels, recipe.batch_size)
     inputs = network.encode(images, recipe.batch_size)
 
-    bar = partial(tqdm, disable=None if progress else True, leave=False)
+    bar = partial(progress, disable=not verbose)
     examples = _examples(model, inputs, labels, recipe.batch_size)
     solve_readout(model.readout, task, bar(examples, "solving", len(images)))
 

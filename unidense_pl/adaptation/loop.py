@@ -48,7 +48,9 @@ def tune(
         if not copies:
             continue
         twin, tensors = bind(model, tuned | copies), list(copies.values())
-        optimizer = torch.optim.Adam([{"params": list(group.values()), "lr": rate} for group, rate in groups], fused=True)
+        optimizer = torch.optim.Adam(
+            [{"params": list(group.values()), "lr": rate} for group, rate in groups], fused=True
+        )
         device = tensors[0].device
         for batch in islice(batches, phase.steps):
             with torch.enable_grad(), _without_cast_cache(device):

@@ -43,7 +43,9 @@ class Backbone(Part, ABC):
     @abstractmethod
     def forward(self, encoded: Tensor, routers: Sequence[Router]) -> tuple[list[Tensor], list[Usage]]: ...
 
-    def run_transformer(self, block: nn.Module, tokens: Tensor, routers: Iterator[Router], usage: list[Usage]) -> Tensor:
+    def run_transformer(
+        self, block: nn.Module, tokens: Tensor, routers: Iterator[Router], usage: list[Usage]
+    ) -> Tensor:
         """A MoE block takes the next two routers and appends to `usage`; a dense one does neither."""
         if not isinstance(block, MoEBlock):
             return self.run(block, tokens)

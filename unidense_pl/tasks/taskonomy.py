@@ -27,7 +27,10 @@ CLASSES = {
     "clock": 16,
     "vase": 17,
 }
-ERRORS: dict[str, Callable[[], Metric]] = {"benchmark_rmse": metrics.BenchmarkError, "true_rmse": metrics.RootMeanSquare}
+ERRORS: dict[str, Callable[[], Metric]] = {
+    "benchmark_rmse": metrics.BenchmarkError,
+    "true_rmse": metrics.RootMeanSquare,
+}
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,10 @@ TASKS = {
         BenchmarkTask("keypoints2d", "K2", 4, Values(1), "keypoints2d", partial(_saturating, [0.005])),
         BenchmarkTask("keypoints3d", "K3", 4, Values(1), "keypoints3d", partial(_saturating, [1.0]), masked=True),
         BenchmarkTask("reshading", "RS", 5, Values(1), "reshading", partial(_bytes, 1)),
-        BenchmarkTask("principal_curvature", "PC", 5, Values(2), "principal_curvature", partial(_bytes, 2), masked=True),
+        BenchmarkTask(
+            "principal_curvature", "PC", 5, Values(2),
+            "principal_curvature", partial(_bytes, 2), masked=True,
+        ),
     )
 }  # fmt: skip
 

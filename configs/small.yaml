@@ -1,0 +1,37 @@
+# The same pipeline for a laptop: pretrained DINOv2-S with the light head, at 112 pixels.
+name: small
+data:
+  size: 112
+  batch_size: 4
+  episodes: 200
+  episodes_per_update: 1
+  val_views: 64
+  val_episodes: 8
+trainer:
+  strategy: auto
+  devices: 1
+stages:
+  pretrain:
+    model:
+      init_args:
+        backbone:
+          class_path: unidense_pl.models.vit.MoEViTBackbone
+          init_args:
+            source: vit_small_patch14_dinov2.lvd142m
+        head:
+          class_path: unidense_pl.models.heads.LightHead
+          init_args:
+            width: 64
+        lr: 2.0e-3
+        backbone_lr: 2.0e-5
+    trainer:
+      max_steps: 1000
+      val_check_interval: 100
+      log_every_n_steps: 5
+  meta:
+    trainer:
+      val_check_interval: 50
+  test:
+    model:
+      init_args:
+        compare_without_checkpoint: true

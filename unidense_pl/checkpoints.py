@@ -1,0 +1,88 @@
+"""Stage checkpoints: Lightning's layout with a header of ours, written atomically and read without running code."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unidense_pl.errors import UserError
+from unidense_pl.files import atomic, check_format
+from unidense_pl.models.meta import MetaRouters
+from unidense_pl.models.network import UniDense
+
+FORMAT, VERSION = "unidense-pl checkpoint", 1
+HEADER = "unidense"
+STAGE_NAMES = {"pretrain": "stage 1 (pretrain)", "meta": "stage 2 (meta)"}
+
+
+def digest(tensors: Mapping[str, Tensor]) -> str:
+    """Identifies weights by their names and values."""
+    sha = hashlib.sha256()
+    for name in sorted(tensors):
+        sha.update(name.encode())
+        sha.update(tensors[name].detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return sha.hexdigest()
+
+
+def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
+    content[HEADER] |= {"format": FORMAT, "version": VERSION, "sha256": digest(content["state_dict"])}
+    with atomic(path) as stream:
+        try:
+            torch.save(content, stream)
+        except RuntimeError as error:  # torch buries a failed write under its failure to close the archive
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Tensors are mapped, not read, so looking at the header is quick."""
+    if not path.is_file():
+        raise UserError(f"there is no checkpoint file at {path}.")
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=True)
+    except PermissionError:
+        raise
+    except Exception as error:  # a damaged archive or a refused pickle can raise almost anything
+        raise UserError(
+            f"{path} is not a checkpoint that can be loaded safely: it is damaged, or it holds more than tensors and "
+            "plain data. Nothing in it was run. Use a file written by `unidense-pl fit`."
+        ) from error
+    check_format(content.get(HEADER) if isinstance(content, dict) else None, FORMAT, VERSION, path)
+    return content
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A stage's weights, for the stage that follows."""
+
+    path: Path
+    header: dict[str, Any]
+    state: dict[str, Tensor]
+
+    @classmethod
+    def open(cls, path: str | Path, stage: str) -> "Checkpoint":
+        path = Path(path).expanduser()
+        content = read_checkpoint(path)
+        header = content[HEADER]
+        if header["stage"] != stage:
+            raise UserError(
+                f"{path} is a {STAGE_NAMES[header['stage']]} checkpoint, and this needs one of {STAGE_NAMES[stage]}: "
+                f"see runs/NAME/fold{header['fold']}/{stage}/, which `unidense-pl fit --config {stage}.yaml` writes."
+            )
+        return cls(path, header, content["state_dict"])
+
+    def part(self, prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(f"{prefix}."): t for name, t in self.state.items() if name.startswith(f"{prefix}.")}
+
+    def network(self) -> UniDense:
+        network = UniDense.shell(self.header["architecture"])
+        network.load_state_dict(self.part("network"), assign=True)
+        return network
+
+    def meta_routers(self, network: UniDense) -> MetaRouters:
+        meta = MetaRouters(network.backbone.gates)
+        meta.load_state_dict(self.part("meta"))
+        return meta

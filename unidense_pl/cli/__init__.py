@@ -1,0 +1,1 @@
+"""The `unidense-pl` command. Nothing else parses arguments."""

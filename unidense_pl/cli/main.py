@@ -1,0 +1,112 @@
+"""The command line. Heavy libraries are imported only by the command that needs them."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from unidense_pl.errors import UserError
+
+STAGE_COMMANDS = {
+    "fit": "train stage 1 (--config pretrain.yaml) or stage 2 (--config meta.yaml)",
+    "test": "stage 3: adapt to a fold's unseen tasks and score them",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if argv and argv[0] in STAGE_COMMANDS:
+            from unidense_pl.cli.stages import run_stage
+
+            run_stage(argv[0], argv[1:])
+        else:
+            arguments = _parser().parse_args(argv)
+            arguments.run(arguments)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _between(low: int, high: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high}")
+        return int(text)
+
+    return integer
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "unidense-pl", description="Learn any pixel-wise task from about ten labelled images."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        return subparser.add_argument
+
+    side, seed = _between(16, 1024), _between(0, 2**32 - 1)
+
+    add = command("adapt", _adapt, "learn a task from a folder of labelled images")
+    add("support", type=_path, help="a folder that holds images/ and labels/")
+    add("--out", type=_path, required=True, metavar="TASK", help="the task file to write")
+    add("--kind", choices=["classes", "values"], help="what the labels are (default: from their files)")
+    add("--ignore", default="", help="label values or colours that mean 'unlabelled', as 0,65535 or '#9B9B9B'")
+    add("--checkpoint", type=_path, help="a stage 2 checkpoint (default: pretrained DINOv2-S)")
+    add("--images", type=_path, help="the folder of images, if not SUPPORT/images")
+    add("--labels", type=_path, help="the folder of labels, if not SUPPORT/labels")
+    add("--seed", type=seed, default=0)
+
+    add = command("predict", _predict, "apply a task file to images")
+    add("task", type=_path, help="a file written by adapt")
+    add("images", type=_path, help="an image, or a folder of them")
+    add("--out", type=_path, required=True, metavar="DIR", help="where the predictions go")
+    add("--checkpoint", type=_path, help="where the task's checkpoint is, if it has moved")
+
+    add = command("render", _render, "make synthetic rooms, in Taskonomy's own files and layout")
+    add("--out", type=_path, required=True, metavar="RAW")
+    add("--views", type=_between(1, 10**6), default=1000, help="training views (default: %(default)s)")
+    add("--held-out", type=_between(1, 10**6), default=200, help="views each for validation and test (%(default)s)")
+    add("--size", type=side, default=256, help="pixels on a side (default: %(default)s)")
+    add("--seed", type=seed, default=0)
+
+    add = command("prepare", _prepare, "turn a Taskonomy download or rendered rooms into WebDataset shards")
+    add("raw", type=_path)
+    add("--out", type=_path, required=True, metavar="SHARDS")
+    add("--size", type=side, default=256, help="pixels on a side (default: %(default)s)")
+    add("--shard-views", type=_between(1, 10**4), help="views in a shard (default: 256, or fewer for a small set)")
+    add("--workers", type=_between(1, 1024), help="processes (default: one for each core)")
+
+    for name, summary in STAGE_COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _render(arguments: argparse.Namespace) -> None:
+    from unidense_pl.data.rooms.render import render
+
+    count = render(arguments.out, arguments.views, arguments.held_out, arguments.size, arguments.seed)
+    print(f"Rendered {count} synthetic views into {arguments.out}")
+
+
+def _prepare(arguments: argparse.Namespace) -> None:
+    from unidense_pl.data.prepare import describe, prepare
+
+    manifest = prepare(arguments.raw, arguments.out, arguments.size, arguments.shard_views, arguments.workers)
+    print(describe(manifest, arguments.out))
+
+
+def _adapt(arguments: argparse.Namespace) -> None:
+    raise NotImplementedError
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    raise NotImplementedError

@@ -1,0 +1,254 @@
+"""`fit` and `test`: LightningCLI, with run folders that chain and resume by themselves."""
+
+import argparse
+import logging
+import pkgutil
+import shlex
+import sys
+import tempfile
+import warnings
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import yaml
+from jsonargparse import ArgumentError, Namespace
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_only
+
+from unidense_pl.checkpoints import Checkpoint
+from unidense_pl.cli.configs import layers_for, read_config
+from unidense_pl.cli.runs import earlier_checkpoint, fingerprint, result_settings, saved_progress, stage_folder
+from unidense_pl.data.module import TaskonomyDataModule
+from unidense_pl.data.shards import Shards
+from unidense_pl.errors import UserError
+from unidense_pl.files import write_bytes
+from unidense_pl.hardware import best_device, has_bf16
+from unidense_pl.reporting.dashboard import Dashboard
+from unidense_pl.reporting.scores import SCORES, data_note, score_table, write_scores
+from unidense_pl.stages.base import Stage
+from unidense_pl.stages.keeping import FINAL, LAST, AtomicCheckpointIO, KeepCheckpoints, write_final
+
+DEFAULT_NAME = "unidense"
+# The stages depend on these, so they are not settings.
+FIXED_TRAINER = {
+    "inference_mode": False,  # stage 3 takes gradients
+    "use_distributed_sampler": False,  # the data module shares views out itself
+    "check_val_every_n_epoch": None,
+    "num_sanity_val_steps": 0,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+say = rank_zero_only(print)
+
+
+def run_stage(command: str, arguments: list[str]) -> None:
+    logging.getLogger("lightning").setLevel(logging.WARNING)
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", message=".*LeafSpec")
+
+    splitter = argparse.ArgumentParser(f"unidense-pl {command}", add_help=False, allow_abbrev=False)
+    splitter.add_argument("-c", "--config", action="append", default=[])
+    found, rest = splitter.parse_known_args(arguments)
+    names = ["test.yaml", *found.config] if command == "test" else found.config
+    if not names and {"-h", "--help"} & set(rest):
+        names = ["pretrain.yaml"]
+    configs = [read_config(name) for name in names]
+    module_class = _module_class(command, configs)
+    overlays = [name for name, config in zip(names, configs, strict=True) if not _class_path(config)]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        files = []
+        for name, config in zip(names, configs, strict=True):
+            for layer in layers_for(module_class.stage, config):
+                files.append(Path(scratch, f"{len(files)}-{Path(name).name}"))
+                files[-1].write_text(yaml.safe_dump(layer, sort_keys=False))
+        cli = StageCLI(command, module_class, overlays, [*(f"--config={file}" for file in files), *rest])
+    try:
+        cli.test() if command == "test" else cli.fit()
+    finally:
+        if torch.distributed.is_initialized() and sys.exc_info()[0] is None:
+            torch.distributed.destroy_process_group()
+
+
+def _class_path(config: dict[str, Any]) -> str | None:
+    return config["model"].get("class_path") if isinstance(config.get("model"), dict) else None
+
+
+def _module_class(command: str, configs: list[dict[str, Any]]) -> type[Stage]:
+    paths = set(filter(None, map(_class_path, configs)))
+    usage = "`fit --config pretrain.yaml`, `fit --config meta.yaml` or `test`, each followed by any overlays"
+    if len(paths) != 1 or not _class_path(configs[0]):
+        raise UserError(f"the configs must start with one stage's recipe. Use {usage}.")
+    try:
+        found = pkgutil.resolve_name(path := paths.pop())
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"model.class_path {path} cannot be imported: {error}.") from error
+    if not (isinstance(found, type) and issubclass(found, Stage)) or (found.stage == "test") != (command == "test"):
+        raise UserError(f"`{command}` cannot run {path}. Use {usage}.")
+    return found
+
+
+class StageCLI(LightningCLI):
+    """Parses at once, and builds the model only if there is work to do."""
+
+    model: Any
+    datamodule: Any
+
+    def __init__(self, command: str, module_class: type[Stage], overlays: list[str], arguments: list[str]) -> None:
+        self.module_class, self.overlays = module_class, overlays
+        super().__init__(
+            Stage,
+            TaskonomyDataModule,
+            subclass_mode_model=True,
+            save_config_callback=None,
+            trainer_defaults={"logger": False, **FIXED_TRAINER},
+            parser_kwargs={"prog": f"unidense-pl {command}", "exit_on_error": False, "description": __doc__},
+            args=arguments,
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add("--fold", type=int, choices=range(1, 6), default=1, help="The paper's fold.")
+        add("--name", type=str, default=DEFAULT_NAME, help="The run lives in RUNS/NAME/foldN/STAGE.")
+        add("--parent", type=str | None, help="A run that supplies the earlier stage if this one has none.")
+        add("--runs", type=str, default="runs", help="The folder of all runs.")
+        add("--seed_everything", "--seed", type=int, default=0, help="Seeds weights, noise and data.")
+        add("--wandb", type=Literal["offline", "online"] | None, help="Also log to Weights & Biases.")
+        if self.module_class.follows:
+            add("--checkpoint", type=str | None, help="The earlier stage's checkpoint, in place of the run's own.")
+        if self.module_class.stage == "test":
+            add("--split", type=Literal["test", "val"], default="test", help="Tune on val; report test.")
+        else:
+            add("--save_minutes", type=float, default=30.0, help="The longest time between two saves of last.ckpt.")
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.link_arguments("fold", "model.init_args.fold")
+        parser.link_arguments("fold", "data.fold")
+        parser.link_arguments("seed_everything", "data.seed")
+        if self.module_class.follows:
+            parser.link_arguments("checkpoint", "model.init_args.checkpoint", compute_fn=str)
+        if self.module_class.stage == "test":
+            parser.link_arguments("split", "data.split")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            self.config = parser.parse_args(args)
+        except ArgumentError as error:
+            raise UserError(f"{error}\n`{parser.prog} --help` lists the settings.") from error
+        if not 0 <= self.config.seed_everything < 2**32:
+            raise UserError("--seed must be from 0 to 4294967295.")
+
+    def instantiate_classes(self) -> None:
+        """Left to `fit` and `test`."""
+
+    def fit(self) -> None:
+        settings = self._resolve()
+        folder = stage_folder(self.config.runs, self.config.name, self.config.fold, self.module_class.stage)
+        saved = saved_progress(folder, settings)
+        if saved is None or saved["step"] < saved["steps"]:
+            say(f"Training in {folder}" + (f", from step {saved['step']}." if saved else "."), flush=True)
+            trainer = self._build(folder, settings, KeepCheckpoints(folder, settings, self.config.save_minutes))
+            trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=folder / LAST if saved else None)
+            if trainer.global_step < trainer.max_steps:
+                trainer.save_checkpoint(folder / LAST)
+                say(f"Stopped at step {trainer.global_step} of {trainer.max_steps}. The same command resumes.")
+                return
+        if not (folder / FINAL).exists():
+            rank_zero_only(write_final)(folder)
+        say(f"Finished: {folder / FINAL}")
+
+    def test(self) -> None:
+        config, settings = self.config, self._resolve()
+        # Other settings get another folder, so no test replaces the scores of another.
+        folder = stage_folder(config.runs, config.name, config.fold, "test")
+        folder /= f"{config.split}-{config.data.shots}shot-{fingerprint(settings)}"
+        if not (folder / SCORES).exists():
+            trainer = self._build(folder, settings)
+            trainer.test(self.model, datamodule=self.datamodule, verbose=False)
+            data = self.datamodule
+            run = {
+                "data": data_note(data.rendered),
+                "trained_on_rendered": self.model.rendered,
+                **{key: getattr(data, key) for key in ("fold", "split", "buildings", "shots", "size", "seed")},
+                "checkpoint": config.checkpoint,
+                "recipe": asdict(self.model.recipe),
+                "settings": settings,
+            }
+            rank_zero_only(write_scores)(folder, run, self.model.results)
+        rank_zero_only(lambda: print(score_table(folder)))()
+
+    def _resolve(self) -> dict[str, Any]:
+        """Fill in what follows from the earlier stage, and return the settings that decide the result."""
+        config, identities = self.config, {}
+        if stage := self.module_class.follows:
+            if config.checkpoint is None:
+                options = [word for name in self.overlays for word in ("--config", name)]
+                options += ["--fold", str(config.fold)]
+                options += ["--name", config.name] if config.name != DEFAULT_NAME and not self.overlays else []
+                options += ["--runs", config.runs] if config.runs != "runs" else []
+                names = [config.name, *filter(None, [config.parent])]
+                config.checkpoint = str(earlier_checkpoint(config.runs, names, config.fold, stage, shlex.join(options)))
+            header = Checkpoint.open(config.checkpoint, stage).header
+            config.model.init_args.checkpoint = config.checkpoint
+            config.data.size = config.data.size or header["size"]
+            identities["checkpoint sha256"] = header["sha256"]
+        splits = Shards(config.data.shards).manifest["splits"]
+        identities["data checksums"] = [split["index_crc32"] for split in splits.values()]
+        return result_settings(dict(config.items())) | identities
+
+    def _build(self, folder: Path, settings: dict[str, Any], *callbacks: Any) -> Trainer:
+        config = self.config
+        if changed := [key for key, value in FIXED_TRAINER.items() if config.trainer[key] != value]:
+            raise UserError(f"trainer.{changed[0]} cannot be changed: the stages depend on it.")
+        if config.trainer.accumulate_grad_batches != 1 or config.trainer.gradient_clip_val:
+            raise UserError("the stages step their optimizers themselves. To accumulate, lower --data.micro_batch.")
+        try:
+            built: Namespace = self.parser.instantiate_classes(config)
+        except ValueError as error:
+            raise UserError(f"these settings do not work: {error}") from error
+        self.model, self.datamodule = built.model, built.data
+        # Before any other rank starts, so that a problem with the data is reported once.
+        self.datamodule.check(self.module_class.stage)
+
+        options = dict(built.trainer.items())
+        if options["accelerator"] == "auto":
+            options["accelerator"] = best_device().type
+        device = torch.device("cpu" if options["accelerator"] == "cpu" else "cuda")
+        if options["precision"] == "bf16-mixed" and not has_bf16(device):
+            say(f"This {device.type.upper()} has no native bf16, so the run is in fp32.", flush=True)
+            options["precision"] = "32-true"
+        if options["strategy"] == "ddp":
+            # Ranks of stage 3 meet only at the end, and may have hours more or less to do.
+            options["strategy"] = DDPStrategy(gradient_as_bucket_view=True, timeout=timedelta(hours=6))
+        options["callbacks"] = [*_as_list(options["callbacks"]), Dashboard(folder), *callbacks]
+        options["plugins"] = [*_as_list(options["plugins"]), AtomicCheckpointIO()]
+        options["logger"] = _as_list(options["logger"]) + self._wandb(folder, settings) or False
+        trainer = Trainer(**options | {"default_root_dir": folder})
+        rank_zero_only(write_bytes)(folder / "config.yaml", self.parser.dump(config).encode())
+        return trainer
+
+    def _wandb(self, folder: Path, settings: dict[str, Any]) -> list[WandbLogger]:
+        config = self.config
+        if config.wandb is None:
+            return []
+        name = f"{config.name}/fold{config.fold}/{self.module_class.stage}"
+        identity = fingerprint({"folder": str(folder.absolute()), **settings})  # a resumed run continues its charts
+        offline = config.wandb == "offline"
+        return [WandbLogger(name, folder, id=identity, offline=offline, project="unidense-pl", config=settings)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None or isinstance(value, bool) else [value]

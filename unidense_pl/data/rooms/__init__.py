@@ -1,0 +1,1 @@
+"""Synthetic rooms that stand in for Taskonomy, which cannot be shipped."""

@@ -1,0 +1,71 @@
+"""A rendered view as the ten files that Taskonomy has for each view.
+
+Depths, normals and classes are exact. The others are simple operators on the same geometry, in the same encodings and
+at similar magnitudes; they are not the algorithms that made Taskonomy's.
+"""
+
+import numpy as np
+
+from unidense_pl.data.rooms.raycast import View, unit
+from unidense_pl.data.rooms.scene import Floats
+from unidense_pl.data.views import DEPTH_HOLE, Pixels
+
+
+def view_files(view: View) -> dict[str, Pixels]:
+    hole = view.classes == 0
+    distance = np.linalg.norm(view.points, axis=-1)
+    facing = np.einsum("...i,...i", view.normals, unit(view.points)).clip(min=0)
+    reshading = np.where(hole, 0, facing / (1 + 0.08 * distance**2))
+    return {
+        "rgb": _bytes(255 * view.colour),
+        "segment_semantic": view.classes,
+        "normal": _bytes(np.where(hole[..., None], 128, 127.5 * (view.normals + 1))),
+        "depth_euclidean": _words(np.where(hole, DEPTH_HOLE, 512 * distance)),
+        "depth_zbuffer": _words(np.where(hole, DEPTH_HOLE, 512 * view.points[..., 2])),
+        "edge_occlusion": _words(20 * np.hypot(*_slopes(_blur(np.log(distance), 0.004))) ** 1.5 + 5),
+        "keypoints2d": _words(_blobs(view.colour.mean(-1))),
+        "keypoints3d": _words(np.where(hole, 0, _corners(view.normals))),
+        "reshading": _bytes(255 * reshading[..., None].repeat(3, -1)),
+        "principal_curvature": _bytes(np.where(hole[..., None], (127, 127, 0), _curvature(view))),
+    }
+
+
+def _bytes(values: Floats) -> Pixels:
+    return values.round().clip(0, 255).astype(np.uint8)
+
+
+def _words(values: Floats) -> Pixels:
+    return values.round().clip(0, 65535).astype(np.uint16)
+
+
+def _blur(image: Floats, sigma: float) -> Floats:
+    """A Gaussian over the last two axes. `sigma` is a share of the side, so that labels look alike at any size."""
+    steps = np.arange(image.shape[-1], dtype=np.float32)
+    kernel = np.exp(-0.5 * ((steps[:, None] - steps) / (sigma * len(steps))).clip(-8, 8) ** 2)
+    kernel /= kernel.sum(1, keepdims=True)
+    return kernel @ image @ kernel.T
+
+
+def _slopes(image: Floats) -> tuple[Floats, ...]:
+    """Derivatives down and across, for an image whose side is 1."""
+    return np.gradient(image, 1 / image.shape[-1], axis=(-2, -1))
+
+
+def _blobs(grey: Floats) -> Floats:
+    down, across = _slopes(_blur(grey, 0.012))
+    (yy, xy), (_, xx) = _slopes(down), _slopes(across)
+    return 2 * np.sqrt(np.abs(xx * yy - xy**2))
+
+
+def _corners(normals: Floats) -> Floats:
+    """How much the normals nearby disagree."""
+    mean = _blur(np.moveaxis(normals, -1, 0), 0.025)
+    return 500 + 60000 * (1 - (mean**2).sum(0))
+
+
+def _curvature(view: View) -> Floats:
+    normals = _slopes(_blur(np.moveaxis(view.normals, -1, 0), 0.008))
+    tangents = _slopes(np.moveaxis(view.points, -1, 0))
+    bends = [-(turn * step).sum(0) / (step * step).sum(0) for turn, step in zip(normals, tangents, strict=True)]
+    most, least = (127 + 127 * np.tanh(pick(*bends) / 12) for pick in (np.maximum, np.minimum))
+    return np.stack([most, least, np.zeros_like(most)], -1)

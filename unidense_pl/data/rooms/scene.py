@@ -1,0 +1,147 @@
+"""A random furnished room, built from boxes and ellipsoids. Metres; y is up; the floor's centre is the origin."""
+
+import colorsys
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+Triple = tuple[float, float, float]
+
+BACKGROUND = 1
+BOX, BALL = False, True
+
+
+def _legs(x: float, z: float, height: float) -> list[tuple[bool, Triple, Triple, int]]:
+    return [(BOX, (a * x, height / 2, b * z), (0.03, height / 2, 0.03), 1) for a in (-1, 1) for b in (-1, 1)]
+
+
+# Name: (value in Taskonomy's class files, parts). A part is (round, centre, half sizes, which of two materials).
+# Things stand at y = 0 and face +z.
+THINGS: dict[str, tuple[int, list[tuple[bool, Triple, Triple, int]]]] = {
+    "chair": (3, [(BOX, (0, .45, 0), (.24, .04, .24), 0), (BOX, (0, .75, -.21), (.24, .27, .03), 0),
+                  *_legs(.2, .2, .42)]),
+    "couch": (4, [(BOX, (0, .2, 0), (.9, .2, .42), 0), (BOX, (0, .62, -.3), (.9, .24, .12), 0),
+                  *((BOX, (x, .33, 0), (.1, .33, .44), 0) for x in (-.9, .9)),
+                  *((BALL, (x, .58, -.12), (.3, .2, .13), 0) for x in (-.4, .4))]),
+    "plant": (5, [(BOX, (0, .16, 0), (.14, .16, .14), 1), (BALL, (0, .62, 0), (.26, .34, .26), 0),
+                  (BALL, (.14, .98, .05), (.17, .2, .17), 0), (BALL, (-.16, .86, -.04), (.15, .2, .15), 0)]),
+    "bed": (6, [(BOX, (0, .14, 0), (.75, .14, 1), 1), (BOX, (0, .4, 0), (.72, .12, .97), 0),
+                (BOX, (0, .52, -1), (.78, .52, .04), 1),
+                *((BALL, (x, .57, -.72), (.3, .09, .2), 0) for x in (-.35, .35))]),
+    "table": (7, [(BOX, (0, .73, 0), (.7, .03, .42), 0), *_legs(.62, .35, .7)]),
+    "refrigerator": (14, [(BOX, (0, .55, 0), (.36, .55, .34), 0), (BOX, (0, 1.44, 0), (.36, .32, .34), 0),
+                          (BOX, (.28, .85, .37), (.015, .2, .02), 1)]),
+    "oven": (11, [(BOX, (0, .44, 0), (.32, .44, .3), 0), (BOX, (0, .4, .3), (.25, .2, .015), 1),
+                  *((BALL, (x, .78, .3), (.035, .035, .03), 1) for x in (-.18, 0, .18))]),
+    "sink": (13, [(BOX, (0, .36, -.05), (.08, .36, .08), 0), (BALL, (0, .8, 0), (.34, .13, .26), 0),
+                  (BOX, (0, 1, -.18), (.02, .1, .06), 1)]),
+    "cabinet": (BACKGROUND, [(BOX, (0, .38, 0), (.55, .38, .26), 0)]),
+    "shelf": (BACKGROUND, [(BOX, (0, .95, 0), (.45, .95, .2), 0)]),
+    "tv": (9, [(BOX, (0, .36, 0), (.48, .28, .025), 0), (BOX, (0, .04, 0), (.14, .04, .1), 1)]),
+    "microwave": (10, [(BOX, (0, .16, 0), (.28, .16, .19), 0), (BOX, (-.05, .16, .19), (.19, .11, .01), 1)]),
+    "vase": (17, [(BALL, (0, .16, 0), (.13, .16, .13), 0), (BALL, (0, .34, 0), (.055, .13, .055), 0)]),
+    "clock": (16, [(BALL, (0, 0, 0), (.22, .22, .04), 0), (BOX, (0, .07, .04), (.012, .08, .008), 1)]),
+    "picture": (BACKGROUND, [(BOX, (0, 0, 0), (.4, .3, .02), 1), (BOX, (0, 0, .01), (.35, .25, .02), 0)]),
+    "window": (0, [(BOX, (0, 0, 0), (.45, .4, .01), 0)]),  # the scanner sees no surface there: a hole
+}  # fmt: skip
+FLOOR_THINGS = {"chair": 4, "couch": 2.5, "bed": 2.5, "table": 2, "cabinet": 3, "plant": 1.5, "shelf": 1,
+                "refrigerator": 1.5, "oven": 1.5, "sink": 1.5}  # fmt: skip
+HUES = {"plant": (0.33, 0.7, 0.45), "tv": (0.6, 0.2, 0.1), "window": (0.58, 0.15, 1.0)}  # as hue, saturation, value
+WHITE_GOODS = {"refrigerator", "oven", "sink", "microwave", "clock"}
+
+
+@dataclass(frozen=True)
+class Material:
+    colour: Triple
+    pattern: int  # 0 blotches, 1 stripes, 2 checks
+    frequency: float
+    contrast: float
+
+
+@dataclass(frozen=True)
+class Solid:
+    round: bool
+    centre: Floats
+    half: Floats
+    rotation: Floats  # columns are its own axes
+    label: int
+    material: Material
+
+
+@dataclass(frozen=True)
+class Room:
+    half: Floats  # of the floor's sides in x and z, and of the height
+    solids: list[Solid]  # the six walls come first
+    sights: list[Floats]  # the centres of things worth a look
+    footprints: list[tuple[Floats, float]]
+    light: Floats
+    tint: Floats
+
+
+def turn(angle: float) -> Floats:
+    cosine, sine = np.cos(angle), np.sin(angle)
+    return np.array([[cosine, 0, sine], [0, 1, 0], [-sine, 0, cosine]])
+
+
+def _material(rng: np.random.Generator, name: str = "") -> Material:
+    hue, saturation, value = rng.uniform((0, 0.15, 0.3), (1, 0.8, 0.95))
+    if name in HUES:
+        hue, saturation, value = np.clip(HUES[name] + rng.normal(0, 0.04, 3), 0, 1)
+    elif name in WHITE_GOODS or name == "wall":
+        saturation, value = saturation * 0.35, 0.6 + value * 0.4
+    contrast = rng.uniform(0.03, 0.12 if name in {*WHITE_GOODS, "wall", "window"} else 0.3)
+    return Material(colorsys.hsv_to_rgb(hue, saturation, value), int(rng.integers(3)), rng.uniform(6, 28), contrast)
+
+
+def furnish(rng: np.random.Generator) -> Room:
+    half = rng.uniform((2.0, 1.2, 2.0), (3.6, 1.6, 3.6))
+    middle = np.array([0, half[1], 0])
+    paint, floor, ceiling = _material(rng, "wall"), _material(rng), _material(rng, "wall")
+    solids = [
+        Solid(BOX, middle + side * (half + 1) * np.eye(3)[axis], np.where(np.eye(3)[axis], 1, half + 1), np.eye(3),
+              BACKGROUND, paint if axis != 1 else ceiling if side > 0 else floor)
+        for axis in range(3)
+        for side in (-1, 1)
+    ]  # fmt: skip
+    sights: list[Floats] = []
+    footprints: list[tuple[Floats, float]] = []
+
+    def place(name: str, position: Floats, rotation: Floats, scale: Floats) -> None:
+        label, parts = THINGS[name]
+        materials = _material(rng, name), _material(rng)
+        for is_round, centre, size, which in parts:
+            solids.append(
+                Solid(is_round, position + rotation @ (scale * centre), scale * size, rotation, label, materials[which])
+            )
+        if label > BACKGROUND:
+            sights.append(solids[-len(parts)].centre)
+
+    def along_wall(extent: Floats) -> tuple[Floats, Floats]:
+        rotation = turn(rng.integers(4) * np.pi / 2)
+        room = np.abs(rotation.T @ half) - extent
+        return rotation @ [rng.uniform(-1, 1) * room[0], 0, -room[2]], rotation
+
+    weights = np.array(list(FLOOR_THINGS.values()))
+    for name in rng.choice(list(FLOOR_THINGS), rng.integers(10, 18), p=weights / weights.sum()):
+        scale = rng.uniform(0.85, 1.2, 3)
+        extent = scale * np.max([np.abs(centre) + size for _, centre, size, _ in THINGS[name][1]], 0)
+        position, rotation = along_wall(extent)
+        if name in ("chair", "table", "plant"):
+            position, rotation = position * rng.uniform(0.2, 0.9), turn(rng.uniform(0, 2 * np.pi))
+        radius = float(np.hypot(extent[0], extent[2]))
+        if any(np.linalg.norm(position - other) < 0.85 * (radius + reach) for other, reach in footprints):
+            continue
+        footprints.append((position, radius))
+        place(name, position, rotation, scale)
+        if name in ("table", "cabinet"):
+            ornament = "vase" if name == "table" else rng.choice(["tv", "microwave", "vase"], p=[0.45, 0.4, 0.15])
+            place(ornament, position + np.array([0, extent[1], 0]), rotation, rng.uniform(0.9, 1.2, 3))
+
+    for name in rng.choice(["clock", "picture", "window"], rng.integers(2, 6)):
+        position, rotation = along_wall(np.array([0.6, 0, 0.01]))
+        place(name, position + np.array([0, rng.uniform(1.4, 1.9), 0]), rotation, rng.uniform(0.8, 1.3, 3))
+
+    light = middle + half * rng.uniform((-0.6, 0.6, -0.6), (0.6, 0.9, 0.6))
+    return Room(half, solids, sights or [middle], footprints, light, rng.uniform(0.85, 1.1, 3) * rng.uniform(0.8, 1.2))

@@ -1,0 +1,92 @@
+"""Progress, numbers and pictures of a run: always into its folder, and into Weights & Biases if that is turned on."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+from unidense_pl.files import write_bytes, write_json
+from unidense_pl.progress import announce, progress
+from unidense_pl.reporting.figures import expert_figure, prediction_figure
+from unidense_pl.reporting.scores import data_note, summarise
+
+METRICS = "metrics.jsonl"
+
+
+class Dashboard(Callback):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.bar: Any = None
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+        self.bar = progress(None, module.stage, trainer.max_steps, initial=trainer.global_step, unit="step")
+        # What a killed run logged after its last checkpoint, perhaps ending in half a line, is about to be redone.
+        path = self.folder / METRICS
+        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+        kept = (line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= trainer.global_step)
+        write_bytes(path, "".join(kept).encode())
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+        self.bar.set_postfix(loss=f"{module.step_report['loss']:.4f}", refresh=False)
+        self.bar.update()
+        if trainer.global_step % trainer.log_every_n_steps == 0 or trainer.global_step in (1, trainer.max_steps):
+            self._log(trainer, "train", module.step_report)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+        step = trainer.global_step
+        announce(
+            f"{module.stage}: step {step} of {trainer.max_steps}, validation loss {module.validation['loss']:.4f}"
+        )
+        self._log(trainer, "val", module.validation)
+        self._draw(trainer, module, self.folder / "figures" / f"step-{step:07d}", f"{module.stage}, step {step}")
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.is_global_zero:
+            self.bar.close()
+
+    def on_test_start(self, trainer: Trainer, module: Any) -> None:
+        episodes = len(module.data.test_episodes()[:: trainer.world_size])
+        self.bar = progress(None, "test", episodes, unit="episode", disable=not trainer.is_global_zero)
+
+    def on_test_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+        self.bar.update(sum(episode.support is not None for episode in batch))
+
+    def on_test_end(self, trainer: Trainer, module: Any) -> None:
+        self.bar.close()
+        if trainer.is_global_zero:
+            means = {f"test/{r['task']}/{r['metric']}/{r['method']}": r["mean"] for r in summarise(module.results)}
+            for logger in trainer.loggers:
+                logger.log_metrics(means, 0)
+            self._draw(trainer, module, self.folder, f"Fold {module.fold}, {module.data.shots} shots")
+
+    def _log(self, trainer: Trainer, prefix: str, values: dict[str, float]) -> None:
+        named = {f"{prefix}/{name}": value for name, value in values.items()}
+        with (self.folder / METRICS).open("a") as stream:
+            stream.write(json.dumps({"step": trainer.global_step, **named}) + "\n")
+        for logger in trainer.loggers:
+            logger.log_metrics(named, trainer.global_step)
+
+    def _draw(self, trainer: Trainer, module: Any, folder: Path, title: str) -> None:
+        caption = f"{title} ({data_note(module.data.rendered)})"
+        experts = [gate.experts for gate in module.network.backbone.gates]
+        write_json(
+            folder / "experts.json",
+            {task: [layer.tolist() for layer in row.split(experts)] for task, row in module.frequencies.items()},
+        )
+        pictures = {
+            "predictions": prediction_figure(module.shown, caption),
+            "experts": expert_figure(module.frequencies, experts, caption),
+        }
+        for name, content in pictures.items():
+            write_bytes(folder / f"{name}.png", content)
+            for logger in trainer.loggers:
+                if isinstance(logger, WandbLogger):
+                    logger.log_image(f"figures/{name}", [str(folder / f"{name}.png")], trainer.global_step)

@@ -1,0 +1,86 @@
+"""Pictures of predictions and of how tasks use experts."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+EXAMPLES_IN_A_ROW = 3
+
+
+class Example(NamedTuple):
+    title: str
+    panels: list[NDArray[np.float32]]  # image, label and prediction, each [channels, H, W] in [0, 1]
+
+
+def examples(title: str, images: Tensor, labels: Tensor, predictions: Tensor) -> list[Example]:
+    parts = (part[:EXAMPLES_IN_A_ROW].detach().float().cpu().numpy() for part in (images, labels, predictions))
+    return [Example(title, list(panels)) for panels in zip(*parts, strict=True)]
+
+
+def prediction_figure(shown: Sequence[Example], caption: str) -> bytes:
+    """A row for each task: image, label and prediction for a few views. Unlabelled pixels are white."""
+    titles = list(dict.fromkeys(example.title for example in shown))
+    rows = [[example for example in shown if example.title == title] for title in titles]
+    columns = 3 * max(map(len, rows))
+    figure = _figure(1.3 * columns + 0.6, 1.35 * len(rows) + 0.6, caption)
+    for axes, title, row in zip(figure.subplots(len(rows), columns, squeeze=False), titles, rows, strict=True):
+        panels = [panel for example in row for panel in _colours(example)]
+        for column, ax in enumerate(axes):
+            ax.set(xticks=[], yticks=[], frame_on=False)
+            if column < len(panels):
+                ax.imshow(panels[column])
+            if title == titles[0]:
+                ax.set_title(("image", "label", "prediction")[column % 3], fontsize=9)
+        axes[0].set_ylabel(title.replace(": ", "\n"), fontsize=8)
+    return _png(figure)
+
+
+def expert_figure(frequencies: Mapping[str, Tensor], experts: Sequence[int], caption: str) -> bytes:
+    """The paper's Fig. 4 for every layer: the share of each task's tokens that chose each expert."""
+    table = np.stack([value.numpy() for value in frequencies.values()])
+    layers = np.split(table, np.cumsum(experts)[:-1], axis=1)
+    rows = len(layers) // 2
+    figure = _figure(10, rows * (0.17 * len(table) + 0.6) + 0.6, caption)
+    axes = figure.subplots(rows, 2, squeeze=False, sharey=True, width_ratios=experts[:2])
+    for index, (ax, layer) in enumerate(zip(axes.flat, layers, strict=True)):
+        picture = ax.imshow(layer, vmin=0, vmax=1, aspect="auto", cmap="viridis")
+        ax.set_title(f"MoE block {index // 2 + 1}, {('attention', 'MLP')[index % 2]}", fontsize=9)
+        ax.set_yticks(range(len(table)), list(frequencies), fontsize=7)
+        ax.set_xticks(range(layer.shape[1]), range(layer.shape[1]), fontsize=6)
+    for ax in axes[-1]:
+        ax.set_xlabel("expert", fontsize=8)
+    figure.colorbar(picture, ax=axes, label="share of tokens", shrink=min(1, 2 / rows))
+    return _png(figure)
+
+
+def _colours(example: Example) -> list[NDArray[Any]]:
+    from matplotlib import colormaps
+
+    image, label, prediction = example.panels
+    if len(label) == 3:
+        return [np.nan_to_num(panel, nan=1).transpose(1, 2, 0).clip(0, 1) for panel in example.panels]
+    known = label.mean(0)[~np.isnan(label[0])]
+    low, high = (known.min(), known.max()) if known.size and np.ptp(known) else (0, 1)
+    colours = colormaps["magma"].with_extremes(bad="white")
+    return [image.transpose(1, 2, 0), *(colours((panel.mean(0) - low) / (high - low)) for panel in (label, prediction))]
+
+
+def _figure(width: float, height: float, caption: str) -> "Figure":
+    from matplotlib.figure import Figure  # slow to import, and most commands draw nothing
+
+    figure = Figure((width, height), layout="constrained")
+    figure.suptitle(caption, fontsize=10)
+    return figure
+
+
+def _png(figure: "Figure") -> bytes:
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=110)
+    return stream.getvalue()

@@ -1,0 +1,121 @@
+"""Stage 3: adapt to each of a fold's unseen tasks, and score it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from unidense_pl.adaptation.fewshot import Recipe, learn_task
+from unidense_pl.data.episodes import Episode
+from unidense_pl.data.loading import Views
+from unidense_pl.models.meta import MetaRouters
+from unidense_pl.models.network import UniDense
+from unidense_pl.moe.router import Usage
+from unidense_pl.reporting.figures import Example, examples
+from unidense_pl.reporting.scores import CONSTANT, NO_CHECKPOINT, UNIDENSE
+from unidense_pl.stages.base import Stage
+
+Method = Callable[[Tensor], tuple[Tensor, list[Usage]]]  # from images to decoded predictions
+
+
+class RouterFinetuneModule(Stage):
+    """Stage 3. Every task, class and support draw starts afresh from the checkpoint.
+
+    Args:
+        checkpoint: A stage 2 checkpoint.
+        fold: 1 to 5, as in the earlier stages.
+        recipe: How each task is learned.
+        compare_without_checkpoint: Also score the same recipe on the pretrained backbone as it was before stage 1.
+        recompute: Activation checkpointing: less memory for about a third more time.
+    """
+
+    stage = "test"
+    follows = "meta"
+    episodic = True
+
+    def __init__(
+        self,
+        checkpoint: str,
+        fold: int = 1,
+        recipe: Recipe = Recipe(rest_scale=0.01),
+        compare_without_checkpoint: bool = False,
+        recompute: bool = False,
+    ) -> None:
+        super().__init__(fold)
+        self.recipe = recipe
+        self.meta = self.inherit(checkpoint).meta_routers(self.network)
+        self.untrained = UniDense.pretrained(self.network.architecture()) if compare_without_checkpoint else None
+        for network in filter(None, (self.network, self.untrained)):
+            network.recompute_activations(recompute)
+        self.results: list[dict[str, Any]] = []
+        self.frequencies: dict[str, Tensor] = {}
+        self.shown: list[Example] = []
+        self._methods: dict[str, Method] = {}
+
+    def on_test_epoch_start(self) -> None:
+        self.results = []
+
+    def test_step(self, batch: list[Episode[Views]]) -> None:
+        for episode in batch:
+            if episode.support is not None:
+                self._learn(episode, episode.support)
+            if episode.query is not None:
+                self._score(episode, episode.query)
+
+    def on_test_epoch_end(self) -> None:
+        self._methods = {}
+        for result in self.results:
+            result["scores"] = {
+                method: {name: float(metric.compute()) for name, metric in metrics.items()}
+                for method, metrics in result["scores"].items()
+            }
+        order = [(episode.task, episode.class_name, episode.number) for episode in self.data.test_episodes()]
+        self.results = sorted(
+            (result for rank in self.gather(self.results) for result in rank),
+            key=lambda result: order.index((result["task"], result["class"], result["draw"])),
+        )
+        self.frequencies = {name.removeprefix("experts/"): value for name, value in self.means().items()}
+        self.shown = self.gather_examples()
+
+    def _learn(self, episode: Episode[Views], support: Views) -> None:
+        task, images, labels = episode.benchmark.task, support.images(), support.labels(episode.benchmark)
+
+        def adapted(network: UniDense, meta: MetaRouters | None) -> Method:
+            model = learn_task(network, meta, task, images, labels, self.recipe, seed=episode.number).model()
+
+            def predict(queries: Tensor) -> tuple[Tensor, list[Usage]]:
+                output, usage = model(model.network.encode(queries))
+                return task.decode(output), usage
+
+            return predict
+
+        self._methods = {}  # frees the last episode's tuned weights first
+        self._methods[UNIDENSE] = adapted(self.network, self.meta)
+        if self.untrained is not None:
+            self._methods[NO_CHECKPOINT] = adapted(self.untrained, None)
+        constant = task.constant(labels)
+        self._methods[CONSTANT] = lambda queries: (constant.expand(len(queries), -1, *queries.shape[-2:]), [])
+
+        metrics = episode.benchmark.metrics
+        self.results.append(
+            {
+                "task": episode.task,
+                "class": episode.class_name,
+                "draw": episode.number,
+                "support": support.keys,
+                "queries": 0,
+                "scores": {m: {name: new().to(self.device) for name, new in metrics.items()} for m in self._methods},
+            }
+        )
+
+    def _score(self, episode: Episode[Views], query: Views) -> None:
+        result, images, labels = self.results[-1], query.images(), query.labels(episode.benchmark)
+        result["queries"] += len(labels)
+        for method, predict in self._methods.items():
+            prediction, usage = predict(images)
+            for metric in result["scores"][method].values():
+                metric.update(prediction, labels)
+            if method == UNIDENSE:
+                self.tally_usage(episode.title, usage, len(labels))
+                if episode.number == 0 and episode.title not in self.examples:
+                    self.examples[episode.title] = examples(episode.title, images, labels, prediction)

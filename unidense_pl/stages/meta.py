@@ -1,0 +1,88 @@
+"""Stage 2: meta-learning the routers and the task encoder by first-order MAML."""
+
+import torch
+from torch import Tensor
+
+from unidense_pl.adaptation.fewshot import Recipe, embed, learn_task
+from unidense_pl.adaptation.loop import bind
+from unidense_pl.data.episodes import Episode
+from unidense_pl.data.loading import Views
+from unidense_pl.errors import UserError
+from unidense_pl.models.meta import MetaRouters
+from unidense_pl.moe.router import Usage
+from unidense_pl.reporting.figures import examples
+from unidense_pl.stages.base import TrainingStage
+
+
+class MetaRouterModule(TrainingStage):
+    """Stage 2. The network is frozen.
+
+    Args:
+        checkpoint: A stage 1 checkpoint.
+        fold: 1 to 5, as in stage 1.
+        lr: Adam's rate for the outer loop.
+        recipe: The inner loop.
+        recompute: Activation checkpointing: less memory for about a third more time.
+    """
+
+    stage = "meta"
+    follows = "pretrain"
+    episodic = True
+
+    def __init__(
+        self, checkpoint: str, fold: int = 1, lr: float = 5e-4, recipe: Recipe = Recipe(), recompute: bool = False
+    ) -> None:
+        super().__init__(fold)
+        if recipe.rest_scale:
+            raise UserError("stage 2 keeps the network frozen, so model.recipe.rest_scale must be 0.")
+        self.lr, self.recipe = lr, recipe
+        stage1 = self.inherit(checkpoint)
+        self.network.requires_grad_(False).recompute_activations(recompute)
+        self.meta = MetaRouters(self.network.backbone.gates)
+        base = [stage1.part(f"routers.{task}") for task in stage1.header["base_tasks"]]
+        self.meta.routers.load_state_dict(
+            {name: torch.stack([routers[name] for routers in base]).mean(0) for name in self.meta.routers.state_dict()}
+        )
+
+    def forward(self, episode: Episode[Views]) -> tuple[Tensor, list[Usage]]:
+        """The output for the queries, after adapting to the support, with the first-order path back to `meta`."""
+        assert episode.support is not None and episode.query is not None
+        task = episode.benchmark.task
+        images, labels = episode.support.images(), episode.support.labels(episode.benchmark)
+        adapted = learn_task(self.network, self.meta, task, images, labels, self.recipe, seed=episode.number)
+
+        # Each router has its tuned value, while its gradient lands on the meta-router.
+        routers = {
+            name: start + (adapted.tuned.get(name, start) - start).detach()
+            for name, start in self.meta.routers.named_parameters("routers")
+        }
+        conditioning = {
+            "embedding": embed(self.meta, task, images, labels, self.recipe.batch_size),
+            **dict(self.meta.projections.named_parameters("projections")),
+        }
+        model = bind(adapted.start, adapted.tuned | routers | conditioning)
+        return model(self.network.encode(episode.query.images()))
+
+    def training_step(self, batch: list[Episode[Views]]) -> None:
+        total = torch.zeros((), device=self.device)
+        for episode in batch:
+            assert episode.query is not None
+            loss = episode.benchmark.task.loss(self(episode)[0], episode.query.labels(episode.benchmark))
+            share = loss.mean() / self.data.episodes_per_update
+            self.accumulate(share, last=episode is batch[-1])
+            total += share.detach()
+        self.finish_step(self.total(total))
+
+    def validation_step(self, batch: list[Episode[Views]]) -> None:
+        for episode in batch:
+            assert episode.query is not None
+            task, labels = episode.benchmark.task, episode.query.labels(episode.benchmark)
+            output, usage = self(episode)
+            self.tally(f"loss/{episode.task}", task.loss(output, labels).mean(), 1)
+            self.tally_usage(episode.task, usage, len(labels))
+            self.examples.setdefault(
+                episode.task, examples(episode.title, episode.query.images(), labels, task.decode(output))
+            )
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.meta.parameters(), self.lr, fused=True)

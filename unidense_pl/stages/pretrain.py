@@ -1,0 +1,131 @@
+"""Stage 1: multi-task pre-training of the backbone, with routers and a readout for each base task."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from unidense_pl.data.episodes import seeded
+from unidense_pl.data.loading import Views
+from unidense_pl.models.backbone import Backbone
+from unidense_pl.models.heads import Head
+from unidense_pl.models.network import Inputs, UniDense
+from unidense_pl.moe.information import RunningInformation
+from unidense_pl.moe.router import RouterSet, Usage
+from unidense_pl.reporting.figures import examples
+from unidense_pl.stages.base import TrainingStage
+from unidense_pl.tasks.taskonomy import base_tasks
+
+
+class MultiTaskPretrainModule(TrainingStage):
+    """Stage 1. Tasks are back-propagated one at a time, so memory is that of one task's micro-batch.
+
+    Args:
+        backbone: The pretrained backbone, converted to experts.
+        head: Builds the head for it.
+        fold: 1 to 5. The other folds' eight tasks are trained.
+        lr: AdamW's peak rate.
+        backbone_lr: A peak rate for the pretrained weights alone. By default, `lr`.
+        warmup: The share of steps over which the rate rises, before its cosine decay.
+        weight_decay: For the matrices and kernels of the network and the readouts.
+        information_weight: Weight of the mutual information between tasks and experts.
+        router_noise: Add Eq. 3's noise to the routers' logits.
+        recompute: Activation checkpointing: less memory for about a third more time.
+    """
+
+    stage = "pretrain"
+    episodic = False
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        head: Callable[[Backbone], Head],
+        fold: int = 1,
+        lr: float = 1e-4,
+        backbone_lr: float | None = None,
+        warmup: float = 0.1,
+        weight_decay: float = 0.01,
+        information_weight: float = 1e-3,
+        router_noise: bool = True,
+        recompute: bool = False,
+    ) -> None:
+        super().__init__(fold)
+        self.lr, self.backbone_lr = lr, lr if backbone_lr is None else backbone_lr
+        self.warmup, self.weight_decay, self.information_weight = warmup, weight_decay, information_weight
+        self.tasks = base_tasks(fold)
+        self.network = UniDense(backbone, head(backbone))
+        self.network.recompute_activations(recompute)
+        self.routers = nn.ModuleDict({task.name: RouterSet(backbone.gates, router_noise) for task in self.tasks})
+        self.readouts = nn.ModuleDict({task.name: self.network.head.readout(task.task.channels) for task in self.tasks})
+        self.balance = nn.Parameter(torch.ones(len(self.tasks)))
+        self.information = RunningInformation(backbone.gates, len(self.tasks))
+
+    def forward(self, inputs: Inputs, task: str) -> tuple[Tensor, list[Usage]]:
+        features, usage = self.network(inputs, self.routers[task]())
+        return self.readouts[task](features), usage
+
+    def training_step(self, batch: list[Views]) -> None:
+        torch.manual_seed(seeded(self.data.seed, "noise", self.global_step, self.global_rank).integers(2**63))
+        losses = torch.zeros_like(self.balance)
+        probability = torch.zeros_like(self.information.probability)
+        for views in batch:
+            inputs = self.network.encode(views.images())
+            share = len(views.keys) / self.data.batch_size
+            for index, task in enumerate(self.tasks):
+                output, usage = self(inputs, task.name)
+                loss, used = task.task.loss(output, views.labels(task)).mean(), self.information.flatten(usage)
+                objective = self._balanced(loss, self.balance[index])
+                objective = objective - self.information_weight * self.information.surrogate(index, used)
+                last = views is batch[-1] and task is self.tasks[-1]
+                self.accumulate(share * objective + (self._touch_every_task() if last else 0), last)
+                losses[index] += share * loss.detach()
+                probability[index] += share * used.detach()
+
+        losses = self.total(losses)
+        self.information.update(self.total(probability))
+        information = self.information.value()
+        self.finish_step(
+            self._balanced(losses, self.balance).sum() - self.information_weight * information,
+            self._rate_scale(),
+            mutual_information=information,
+            **{f"loss/{task.name}": loss for task, loss in zip(self.tasks, losses, strict=True)},
+            **{f"weight/{task.name}": 0.5 / s**2 for task, s in zip(self.tasks, self.balance, strict=True)},
+        )
+
+    def validation_step(self, batch: list[Views]) -> None:
+        for views in batch:
+            inputs = self.network.encode(views.images())
+            for task in self.tasks:
+                (output, usage), labels = self(inputs, task.name), views.labels(task)
+                self.tally(f"loss/{task.name}", task.task.loss(output, labels).sum(), len(labels))
+                self.tally_usage(task.name, usage, len(labels))
+                if task.name not in self.examples:
+                    self.examples[task.name] = examples(task.name, inputs.images, labels, task.task.decode(output))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        groups: dict[tuple[float, float], list[Tensor]] = {}
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad:
+                rate = self.backbone_lr if name.startswith("network.backbone.") else self.lr
+                decays = parameter.ndim > 1 and name.endswith(".weight")  # not biases, norms, positions or routers
+                groups.setdefault((rate, self.weight_decay if decays else 0.0), []).append(parameter)
+        return torch.optim.AdamW(
+            [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()],
+            fused=True,
+        )
+
+    @staticmethod
+    def _balanced(loss: Tensor, scale: Tensor) -> Tensor:
+        return loss / (2 * scale**2) + torch.log1p(scale**2)
+
+    def _touch_every_task(self) -> Tensor:
+        """Zero. DDP sums over ranks in the last backward pass, and expects that pass to reach every parameter."""
+        return 0 * torch.stack([p.sum() for part in (self.routers, self.readouts) for p in part.parameters()]).sum()
+
+    def _rate_scale(self) -> float:
+        step, steps = self.global_step, self.trainer.max_steps
+        rising = round(self.warmup * steps)
+        if step < rising:
+            return (step + 1) / rising
+        return (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
