@@ -1,8 +1,10 @@
 """The command line. Heavy libraries are imported only by the command that needs them."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from unidense_pl.errors import UserError
@@ -56,10 +58,10 @@ def _parser() -> argparse.ArgumentParser:
     side, seed = _between(16, 1024), _between(0, 2**32 - 1)
 
     add = command("adapt", _adapt, "learn a task from a folder of labelled images")
-    add("support", type=_path, help="a folder that holds images/ and labels/")
+    add("support", type=_path, nargs="?", help="a folder that holds images/ and labels/")
     add("--out", type=_path, required=True, metavar="TASK", help="the task file to write")
     add("--kind", choices=["classes", "values"], help="what the labels are (default: from their files)")
-    add("--ignore", default="", help="label values or colours that mean 'unlabelled', as 0,65535 or '#9B9B9B'")
+    add("--ignore", help="label values or colours that mean 'unlabelled', as 0,65535 or '#9B9B9B'")
     add("--checkpoint", type=_path, help="a stage 2 checkpoint (default: pretrained DINOv2-S)")
     add("--images", type=_path, help="the folder of images, if not SUPPORT/images")
     add("--labels", type=_path, help="the folder of labels, if not SUPPORT/labels")
@@ -105,8 +107,20 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
 
 def _adapt(arguments: argparse.Namespace) -> None:
-    raise NotImplementedError
+    from unidense_pl.adaptation.predictor import adapt
+    from unidense_pl.adaptation.taskfile import check_replaceable
+
+    check_replaceable(arguments.out)
+    options = {name: getattr(arguments, name) for name in ("images", "labels", "kind", "ignore", "checkpoint", "seed")}
+    adapt(arguments.support, **options, report=partial(print, flush=True)).save(arguments.out)
+    print(f"Wrote {arguments.out}. Next: unidense-pl predict {shlex.quote(str(arguments.out))} IMAGES --out DIR")
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    raise NotImplementedError
+    from unidense_pl.adaptation.predictor import load
+    from unidense_pl.adaptation.writing import PREVIEWS, predict_folder
+
+    count, failures = predict_folder(load(arguments.task, arguments.checkpoint), arguments.images, arguments.out)
+    print(f"Wrote {count} predictions to {arguments.out}, with pictures in {arguments.out / PREVIEWS}")
+    if failures:
+        raise UserError("\n".join([f"{len(failures)} images have no prediction:", *failures]))

@@ -42,9 +42,7 @@ class Dashboard(Callback):
         if not trainer.is_global_zero:
             return
         step = trainer.global_step
-        announce(
-            f"{module.stage}: step {step} of {trainer.max_steps}, validation loss {module.validation['loss']:.4f}"
-        )
+        announce(f"{module.stage}: step {step} of {trainer.max_steps}, validation loss {module.validation['loss']:.4f}")
         self._log(trainer, "val", module.validation)
         self._draw(trainer, module, self.folder / "figures" / f"step-{step:07d}", f"{module.stage}, step {step}")
 

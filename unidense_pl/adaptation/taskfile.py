@@ -1,0 +1,42 @@
+"""The task file: one safetensors file with what adaptation changed, and a JSON record in its metadata."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from unidense_pl.errors import UserError
+from unidense_pl.files import check_format, write_bytes
+
+FORMAT, VERSION = "unidense-pl task", 1
+RECORD = "unidense"
+
+
+def read_task(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if not path.is_file():
+        raise UserError(f"there is no task file at {path}. `unidense-pl adapt SUPPORT --out {path}` makes one.")
+    try:
+        with safe_open(path, "pt") as file:
+            record = json.loads((file.metadata() or {}).get(RECORD, "null"))
+            check_format(record, FORMAT, VERSION, path)
+            return record, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, ValueError) as error:
+        raise UserError(f"{path} is not a task file, or is damaged. `unidense-pl adapt` makes one.") from error
+
+
+def check_replaceable(path: Path) -> None:
+    """A task file may replace an earlier task file, and nothing else."""
+    if path.exists():
+        try:
+            read_task(path)
+        except UserError as error:
+            raise UserError(f"{path} exists and is not a task file. Choose another name for the task.") from error
+
+
+def write_task(path: Path, record: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    check_replaceable(path)
+    metadata = {RECORD: json.dumps({"format": FORMAT, "version": VERSION, **record})}
+    write_bytes(path, save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, metadata))
