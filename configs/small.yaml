@@ -23,15 +23,23 @@ stages:
           init_args:
             width: 64
         lr: 2.0e-3
-        backbone_lr: 2.0e-5
+        backbone_lr: 4.0e-6  # with 2.0e-5 here and 2.0e-3 for the routers, 60 steps ruined DINOv2's features
+        router_lr: 2.0e-4
     trainer:
       max_steps: 1000
       val_check_interval: 100
       log_every_n_steps: 5
   meta:
+    model:
+      init_args:
+        lr: 2.0e-4
+        recipe:
+          router_lr: 1.0e-4
     trainer:
       val_check_interval: 50
   test:
     model:
       init_args:
+        recipe:
+          router_lr: 1.0e-4
         compare_without_checkpoint: true

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 def progress(items: Iterable[Any] | None, title: str, total: int | None = None, **options: Any) -> "tqdm[Any]":
     """A bar on a terminal; elsewhere a line every half minute, and none for short work."""
-    quiet = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 120, "delay": 30}
+    quiet: dict[str, Any] = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 120, "delay": 30}
     return tqdm(items, title, total, leave=False, dynamic_ncols=True, **quiet, **options)
 
 

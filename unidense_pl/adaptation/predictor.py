@@ -1,7 +1,7 @@
 """The Python interface for a user's own task: `adapt`, `load`, and the `Predictor` that both return."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -36,6 +36,8 @@ class Base:
     network: UniDense
     meta: MetaRouters | None
     identity: dict[str, Any]  # name and sha256; without a checkpoint, the architecture too
+    # Before stage 1 an expert's copies are identical, so routers would have nothing to choose between.
+    recipe: Recipe = Recipe(steps=0)
     trained_size: int = 0
 
     @classmethod
@@ -43,7 +45,7 @@ class Base:
         checkpoint = Checkpoint.open(path, "meta")
         network, header = checkpoint.network(), checkpoint.header
         identity = {"name": str(checkpoint.path.absolute()), "sha256": header["sha256"]}
-        return cls(network, checkpoint.meta_routers(network), identity, header["size"])
+        return cls(network, checkpoint.meta_routers(network), identity, Recipe(**header["recipe"]), header["size"])
 
     @classmethod
     def pretrained(cls, network: UniDense) -> "Base":
@@ -144,8 +146,7 @@ def adapt(
     say(examples.describe())
 
     device, size = best_device(), examples.images.shape[-2:]
-    # Before stage 1 an expert's copies are identical, so routers would have nothing to choose between.
-    recipe = Recipe(steps=0 if base.meta is None else 30, batch_size=min(10, max(1, round(STEP_PIXELS / size.numel()))))
+    recipe = replace(base.recipe, batch_size=min(10, max(1, round(STEP_PIXELS / size.numel()))))
     with best_precision(device):
         adapted = learn_task(
             base.network.to(device),

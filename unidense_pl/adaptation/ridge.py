@@ -70,23 +70,23 @@ def _moments(features: Features, targets: Tensor, weights: Tensor, kernel: int) 
             for cells, side in zip(features.coarse.shape[-2:], (height, width), strict=True)
         )
 
-    grams, pooled = [], []
+    gram = pooled = fine.new_zeros(())
     band = max(1, BAND_PIXELS // width)
     for top in range(0, height, band):
         rows = slice(top, top + band)
         patches = F.unfold(padded[..., top : top + band + kernel - 1, :], kernel)[0]
         columns = torch.cat([patches, extra[0, :, rows].flatten(1)])
         weighted = columns * weights[0, :, rows].flatten(1)
-        grams = [sum(grams, (weighted @ columns.T).double())]
+        gram = gram + (weighted @ columns.T).double()
         if features.coarse is not None:
-            pooled = [sum(pooled, down[rows].T @ weighted.unflatten(1, (-1, width)) @ across)]
+            pooled = pooled + down[rows].T @ weighted.unflatten(1, (-1, width)) @ across
     if features.coarse is None:
-        return grams[0]
+        return gram
 
-    cross = (pooled[0].flatten(1) @ coarse).double()
+    cross = (pooled.flatten(1) @ coarse).double()
     overlap = _overlap(down, across, weights[0, 0])
     moments = torch.cat(
-        [torch.cat([grams[0], cross], 1), torch.cat([cross.T, (coarse.T @ (overlap @ coarse)).double()], 1)]
+        [torch.cat([gram, cross], 1), torch.cat([cross.T, (coarse.T @ (overlap @ coarse)).double()], 1)]
     )
     inputs, known = len(patches), len(cross)
     order = [*range(inputs), *range(known, len(moments)), *range(inputs, known)]

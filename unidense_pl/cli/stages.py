@@ -67,7 +67,7 @@ def run_stage(command: str, arguments: list[str]) -> None:
     overlays = [name for name, config in zip(names, configs, strict=True) if not _class_path(config)]
 
     with tempfile.TemporaryDirectory() as scratch:
-        files = []
+        files: list[Path] = []
         for name, config in zip(names, configs, strict=True):
             for layer in layers_for(module_class.stage, config):
                 files.append(Path(scratch, f"{len(files)}-{Path(name).name}"))
@@ -223,7 +223,7 @@ class StageCLI(LightningCLI):
         # Before any other rank starts, so that a problem with the data is reported once.
         self.datamodule.check(self.module_class.stage)
 
-        options = dict(built.trainer.items())
+        options: dict[str, Any] = dict(built.trainer.items())
         if options["accelerator"] == "auto":
             options["accelerator"] = best_device().type
         device = torch.device("cpu" if options["accelerator"] == "cpu" else "cuda")
@@ -234,9 +234,10 @@ class StageCLI(LightningCLI):
             # Ranks of stage 3 meet only at the end, and may have hours more or less to do.
             options["strategy"] = DDPStrategy(gradient_as_bucket_view=True, timeout=timedelta(hours=6))
         options["callbacks"] = [*_as_list(options["callbacks"]), Dashboard(folder), *callbacks]
+        options["default_root_dir"] = options["default_root_dir"] or folder
         options["plugins"] = [*_as_list(options["plugins"]), AtomicCheckpointIO()]
         options["logger"] = _as_list(options["logger"]) + self._wandb(folder, settings) or False
-        trainer = Trainer(**options | {"default_root_dir": folder})
+        trainer = Trainer(**options)
         rank_zero_only(write_bytes)(folder / "config.yaml", self.parser.dump(config).encode())
         return trainer
 

@@ -1,21 +1,18 @@
 """What the numbers in a user's labels mean, and how predictions are put back into those numbers."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from unidense_pl.data.census import Code, distinct, known_pixels, take_census
 from unidense_pl.data.images import Array, Label
 from unidense_pl.errors import UserError
 from unidense_pl.tasks.task import Classes, Values
 
-Code = tuple[float, ...]  # one number, or a colour's three
 MAX_CLASSES = 256
 MAX_CHANNELS = 64
-SMALL_IDS = 128  # labels that stay below this are ids, which no editor has blended
-JPEG_NOISE = 48
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class ClassEncoding:
 
     def encode(self, pixels: Array, ignore: Sequence[Code]) -> Array:
         """[H, W, 1] class numbers. A blended or stray value takes the nearest class."""
-        values, inverse, _ = _unique(pixels)
+        values, inverse, _ = distinct(pixels)
         known = np.array([*self.codes, *(code for code in ignore if len(code) == values.shape[1])], np.float32)
         nearest = np.concatenate(
             [np.abs(part[:, None] - known).sum(2).argmin(1) for part in np.array_split(values, len(values) // 4096 + 1)]
@@ -79,7 +76,7 @@ class ValueEncoding:
     def encode(self, pixels: Array, ignore: Sequence[Code]) -> Array:
         span = np.subtract(self.high, self.low)
         scaled = (pixels - np.array(self.low)) / np.where(span, span, 1)
-        return np.where(_known(pixels, ignore)[..., None], scaled, np.nan).astype(np.float32)
+        return np.where(known_pixels(pixels, ignore)[..., None], scaled, np.nan).astype(np.float32)
 
     def decode(self, scaled: Array) -> Array:
         values = scaled * np.subtract(self.high, self.low).astype(np.float32) + np.array(self.low, np.float32)
@@ -119,7 +116,7 @@ def understand(
     """The encoding, the labels in it, and what was ignored. With `ignore` unsaid, a likely hole marker is refused."""
     maps, palette = _in_one_form(labels)
     codes = [code for wanted in ignore or () for code in _as_stored(wanted, maps[0].shape[2], palette)]
-    known = [pixels[_known(pixels, codes)] for pixels in maps]
+    known = [pixels[known_pixels(pixels, codes)] for pixels in maps]
     if not any(map(len, known)):
         raise UserError(
             "no pixel has a label once the ignored values are left out. Check --ignore and the label files."
@@ -197,22 +194,6 @@ def _as_stored(code: Code, channels: int, palette: list[int] | None) -> list[Cod
     return [code if channels == 3 else code[:1] * channels]
 
 
-def _known(pixels: Array, ignore: Sequence[Code]) -> Array:
-    known = np.isfinite(pixels).all(2)
-    for code in ignore:
-        known &= (pixels != np.array(code, pixels.dtype if pixels.dtype.kind == "f" else None)).any(2)
-    return known
-
-
-def _unique(pixels: Array) -> tuple[Array, Array, Array]:
-    """The distinct ids or colours, each pixel's place among them, and their counts."""
-    if pixels.shape[2] == 1:
-        values, inverse, counts = np.unique(pixels[..., 0], return_inverse=True, return_counts=True)
-        return values[:, None], inverse, counts
-    packed, inverse, counts = np.unique(pixels @ np.array([65536, 256, 1]), return_inverse=True, return_counts=True)
-    return packed[:, None] >> np.array([16, 8, 0]) & 255, inverse, counts
-
-
 def _can_be_classes(maps: list[Array]) -> bool:
     if maps[0].shape[2] == 3:
         return all(pixels.dtype.kind != "f" and pixels.min() >= 0 and pixels.max() < 256 for pixels in maps)
@@ -222,43 +203,27 @@ def _can_be_classes(maps: list[Array]) -> bool:
 def _guess_kind(maps: list[Array], known: list[Array], palette: list[int] | None) -> str:
     if not _can_be_classes(maps):
         return "values"
-    distinct = len(_unique(np.concatenate(known)[None])[0])
-    if palette is not None or distinct <= 32:
+    count = len(distinct(np.concatenate(known)[None])[0])
+    if palette is not None or count <= 32:
         return "classes"
-    if distinct > MAX_CLASSES and any(pixels.dtype != np.uint8 for pixels in maps):
+    if count > MAX_CLASSES and any(pixels.dtype != np.uint8 for pixels in maps):
         return "values"
-    raise UserError(f"the labels hold {distinct} different values. Say what they are: --kind classes or --kind values.")
+    raise UserError(f"the labels hold {count} different values. Say what they are: --kind classes or --kind values.")
 
 
 def _classes(maps: list[Array], ignore: list[Code], palette: list[int] | None, lossy: bool) -> ClassEncoding:
     if not _can_be_classes(maps):
         raise UserError("class labels must be whole numbers or 8-bit colours. For these, pass --kind values.")
-    counts: Counter[tuple[int, ...]] = Counter()
-    joined: Counter[tuple[int, ...]] = Counter()  # pixels with two or more like neighbours: in an area or on a line
-    for pixels in maps:
-        values, inverse, totals = _unique(pixels)
-        padded, (height, width) = np.pad(inverse, 1, constant_values=-1), inverse.shape
-        alike = sum(padded[y : y + height, x : x + width] == inverse for y in range(3) for x in range(3))
-        inside = np.bincount(inverse[alike > 2], minlength=len(values))
-        for index in np.flatnonzero(_known(values[None], ignore)[0]):
-            code = tuple(map(int, values[index]))
-            counts[code] += int(totals[index])
-            joined[code] += int(inside[index])
-
+    census = take_census(maps, ignore)
     exact = palette is not None or any(pixels.dtype != np.uint8 for pixels in maps)
-    exact |= not lossy and maps[0].shape[2] == 1 and sum(code >= (SMALL_IDS,) for code in counts) <= 1
-    codes: list[tuple[int, ...]] = []
-    for code, count in counts.most_common():
-        ringing = lossy and any(np.abs(np.subtract(code, other)).max() < JPEG_NOISE for other in [*codes, *ignore])
-        if exact or (joined[code] > 0.7 * count and not ringing):
-            codes.append(code)
-    if not 2 <= len(codes) <= MAX_CLASSES or sum(counts[code] for code in codes) < 0.6 * counts.total():
+    codes = sorted(census.counts if exact else census.drawn(lossy))
+    total = sum(census.counts[code] for code in codes)
+    if not 2 <= len(codes) <= MAX_CLASSES or total < 0.6 * census.counts.total():
         raise UserError(
-            f"the labels hold {len(counts)} different value(s), of which {len(codes)} fill areas; a task needs 2 to "
-            f"{MAX_CLASSES} classes. Check the files and --ignore; for measurements, pass --kind values."
+            f"the labels hold {len(census.counts)} different value(s), of which {len(codes)} fill areas; a task needs "
+            f"2 to {MAX_CLASSES} classes. Check the files and --ignore; for measurements, pass --kind values."
         )
-    total = sum(counts[code] for code in codes)
-    return ClassEncoding([list(code) for code in sorted(codes)], [counts[c] / total for c in sorted(codes)], palette)
+    return ClassEncoding([list(code) for code in codes], [census.counts[code] / total for code in codes], palette)
 
 
 def _class_marker(encoding: ClassEncoding) -> float | None:

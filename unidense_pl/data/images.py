@@ -137,7 +137,7 @@ def _with_channels(pixels: Array, picture: Picture) -> Array:
 def encode_prediction(pixels: Array, suffix: str, palette: list[int] | None = None) -> bytes:
     stream = io.BytesIO()
     if suffix == ".tif":
-        layout = {"planarconfig": "contig"} if pixels.ndim == 3 else {}
+        layout: dict[str, Any] = {"planarconfig": "contig"} if pixels.ndim == 3 else {}
         tifffile.imwrite(stream, pixels, photometric="minisblack", software=PREDICTED_BY, **layout)
     else:
         image, text = Image.fromarray(pixels), PngInfo()

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unidense_pl.data.encodings import Code, Encoding, show, understand
+from unidense_pl.data.census import Code
+from unidense_pl.data.encodings import Encoding, show, understand
 from unidense_pl.data.images import Array, Label, Picture, name_of, read_image, read_label
 from unidense_pl.errors import UserError
 

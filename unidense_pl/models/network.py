@@ -14,7 +14,7 @@ from unidense_pl.models.vit import MoEViTBackbone
 from unidense_pl.moe.router import Router, RouterSet, Usage
 
 # The only classes that a checkpoint can name, so that opening one imports no code.
-PARTS = {part.__name__: part for part in (MoEUNetBackbone, MoEViTBackbone, VAEDecoderHead, LightHead)}
+PARTS: dict[str, Any] = {part.__name__: part for part in (MoEUNetBackbone, MoEViTBackbone, VAEDecoderHead, LightHead)}
 
 
 class Inputs(NamedTuple):

@@ -30,7 +30,7 @@ class Dashboard(Callback):
         kept = (line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= trainer.global_step)
         write_bytes(path, "".join(kept).encode())
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if not trainer.is_global_zero:
             return
         self.bar.set_postfix(loss=f"{module.step_report['loss']:.4f}", refresh=False)

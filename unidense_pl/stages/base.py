@@ -80,7 +80,8 @@ class Stage(LightningModule):
             for name, entry in tallies.items():
                 merged[name].append(entry)
         return {
-            name: sum(t for t, _ in entries) / sum(n for _, n in entries) for name, entries in sorted(merged.items())
+            name: torch.stack([t for t, _ in entries]).sum(0) / sum(n for _, n in entries)
+            for name, entries in sorted(merged.items())
         }
 
     def gather_examples(self) -> list[Example]:

@@ -68,6 +68,9 @@ class KeepCheckpoints(Callback):
         # The rate, the data and the noise are functions of `global_step`, so the loops have nothing else to restore.
         del checkpoint["loops"]
 
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = checkpoint["global_step"]
+
     def _note_signal(self, *_: Any) -> None:
         self.signalled = True
 

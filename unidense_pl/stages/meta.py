@@ -1,5 +1,8 @@
 """Stage 2: meta-learning the routers and the task encoder by first-order MAML."""
 
+from dataclasses import asdict
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -83,6 +86,9 @@ class MetaRouterModule(TrainingStage):
             self.examples.setdefault(
                 episode.task, examples(episode.title, episode.query.images(), labels, task.decode(output))
             )
+
+    def header(self) -> dict[str, Any]:
+        return super().header() | {"recipe": asdict(self.recipe)}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.meta.parameters(), self.lr, fused=True)

@@ -27,6 +27,7 @@ class MultiTaskPretrainModule(TrainingStage):
         fold: 1 to 5. The other folds' eight tasks are trained.
         lr: AdamW's peak rate.
         backbone_lr: A peak rate for the pretrained weights alone. By default, `lr`.
+        router_lr: A peak rate for the routers alone. By default, `lr`.
         warmup: The share of steps over which the rate rises, before its cosine decay.
         weight_decay: For the matrices and kernels of the network and the readouts.
         information_weight: Weight of the mutual information between tasks and experts.
@@ -44,6 +45,7 @@ class MultiTaskPretrainModule(TrainingStage):
         fold: int = 1,
         lr: float = 1e-4,
         backbone_lr: float | None = None,
+        router_lr: float | None = None,
         warmup: float = 0.1,
         weight_decay: float = 0.01,
         information_weight: float = 1e-3,
@@ -51,7 +53,7 @@ class MultiTaskPretrainModule(TrainingStage):
         recompute: bool = False,
     ) -> None:
         super().__init__(fold)
-        self.lr, self.backbone_lr = lr, lr if backbone_lr is None else backbone_lr
+        self.lr, self.own_rates = lr, {"network.backbone.": backbone_lr, "routers.": router_lr}
         self.warmup, self.weight_decay, self.information_weight = warmup, weight_decay, information_weight
         self.tasks = base_tasks(fold)
         self.network = UniDense(backbone, head(backbone))
@@ -107,7 +109,9 @@ class MultiTaskPretrainModule(TrainingStage):
         groups: dict[tuple[float, float], list[Tensor]] = {}
         for name, parameter in self.named_parameters():
             if parameter.requires_grad:
-                rate = self.backbone_lr if name.startswith("network.backbone.") else self.lr
+                rate = next(
+                    (r for part, r in self.own_rates.items() if name.startswith(part) and r is not None), self.lr
+                )
                 decays = parameter.ndim > 1 and name.endswith(".weight")  # not biases, norms, positions or routers
                 groups.setdefault((rate, self.weight_decay if decays else 0.0), []).append(parameter)
         return torch.optim.AdamW(

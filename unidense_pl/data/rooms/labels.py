@@ -48,7 +48,7 @@ def _blur(image: Floats, sigma: float) -> Floats:
 
 def _slopes(image: Floats) -> tuple[Floats, ...]:
     """Derivatives down and across, for an image whose side is 1."""
-    return np.gradient(image, 1 / image.shape[-1], axis=(-2, -1))
+    return tuple(np.gradient(image, 1 / image.shape[-1], axis=(-2, -1)))
 
 
 def _blobs(grey: Floats) -> Floats:

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+DEMO := --config small.yaml --config demo.yaml --fold 1
+
+.PHONY: install demo test test-slow lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/unidense-pl render --out data/demo/raw --views 400 --held-out 120 --size 112
+	$(BIN)/unidense-pl prepare data/demo/raw --out data/demo/shards --size 112
+	$(BIN)/unidense-pl fit --config pretrain.yaml $(DEMO)
+	$(BIN)/unidense-pl fit --config meta.yaml $(DEMO)
+	$(BIN)/unidense-pl test $(DEMO)
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow -rP
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy

@@ -1,0 +1,88 @@
+import shutil
+
+import pytest
+import torch
+import yaml
+from helpers import cli, save_diffusion, save_tiny_vit
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(home):
+    return save_tiny_vit(home / "vit")
+
+
+@pytest.fixture(scope="session")
+def tiny_diffusion(home):
+    return save_diffusion(home / "diffusion")
+
+
+@pytest.fixture(scope="session")
+def raw(home):
+    cli("render", "--out", home / "raw", "--views", 40, "--held-out", 13, "--size", 64)
+    return home / "raw"
+
+
+@pytest.fixture(scope="session")
+def shards(home, raw):
+    """Three uneven training shards, and one each for validation and test."""
+    cli("prepare", raw, "--out", home / "shards", "--size", 64, "--shard-views", 17)
+    return home / "shards"
+
+
+@pytest.fixture(scope="session")
+def tiny(home, shards, tiny_vit):
+    """Options that shrink every stage to a second or so."""
+    recipe = {"init_args": {"recipe": {"steps": 2, "router_lr": 1e-3}}}
+    overlay = {
+        "name": "tiny",
+        "data": {
+            "shards": str(shards),
+            "size": 32,
+            "batch_size": 3,
+            "episodes": 4,
+            "episodes_per_update": 2,
+            "shots": 3,
+            "queries": 2,
+            "classes": ["chair", "table"],
+            "val_views": 5,
+            "val_episodes": 3,
+            "micro_batch": 4,
+        },
+        "trainer": {"accelerator": "cpu", "precision": "32-true", "log_every_n_steps": 1},
+        "stages": {
+            "pretrain": {
+                "model": {"init_args": {"backbone": {"init_args": {"source": tiny_vit}}, "backbone_lr": 2e-3}},
+                "trainer": {"max_steps": 4},
+            },
+            "meta": {"model": recipe},
+            "test": {"model": recipe},
+        },
+    }
+    (home / "tiny.yaml").write_text(yaml.safe_dump(overlay))
+    return ["--config", "small.yaml", "--config", home / "tiny.yaml"]
+
+
+@pytest.fixture(scope="session")
+def trained(home, tiny):
+    """The folder of fold 1 after both fits."""
+    for config in ("pretrain.yaml", "meta.yaml"):
+        cli("fit", "--config", config, *tiny, "--runs", home / "runs")
+    return home / "runs/tiny/fold1"
+
+
+@pytest.fixture(scope="session")
+def full_size_diffusion(home):
+    """Stable Diffusion 1.5's architecture with a random UNet, and the real VAE."""
+    folder = home / "sd15"
+    yield save_diffusion(folder, real_vae=True, sample_size=64, cross_attention_dim=768, attention_head_dim=8)
+    shutil.rmtree(folder)

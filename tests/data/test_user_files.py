@@ -1,0 +1,180 @@
+"""Images and labels as people save them mean the same as clean ones."""
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image, ImageDraw
+
+from unidense_pl.data.encodings import parse_ignore
+from unidense_pl.data.folders import find_pairs
+from unidense_pl.data.support import read_support
+from unidense_pl.errors import UserError
+
+SIZE = 60, 80
+COLOURS = np.array([[0, 0, 0], [200, 30, 30], [20, 90, 250]], np.uint8)
+PHOTO = np.asarray(Image.effect_mandelbrot(SIZE[::-1], (-2, -1, 1, 1), 20))
+DEPTH = (1000 + 40 * np.add.outer(np.arange(60), np.arange(80))).astype(np.uint16)
+
+
+def mask(scale=1):
+    image = Image.new("L", (80 * scale, 60 * scale))
+    ImageDraw.Draw(image).ellipse([n * scale for n in (5, 5, 40, 45)], 1)
+    ImageDraw.Draw(image).rectangle([n * scale for n in (50, 20, 70, 50)], 2)
+    return np.asarray(image)
+
+
+def paletted(ids, colours=COLOURS):
+    image = Image.fromarray(ids)
+    image.putpalette(colours.ravel().tolist())
+    return image
+
+
+def read(labels, kind=None, ignore=None, images=None):
+    codes = None if ignore is None else parse_ignore(ignore)
+    return read_support(images or [PHOTO] * len(labels), labels, kind, codes, lambda *_: SIZE)
+
+
+def saved(tmp_path, picture, name="a.png", **options):
+    (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(tmp_path / name, **options)
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    ("picture", "codes"),
+    [
+        (mask(), [[0], [1], [2]]),
+        (mask() * 100 + 7, [[7], [107], [207]]),
+        (mask().astype(np.uint16) * 1000, [[0], [1000], [2000]]),
+        (mask()[..., None].repeat(3, 2), [[0], [1], [2]]),
+        (mask().repeat(2, 0).repeat(2, 1), [[0], [1], [2]]),
+        (paletted(mask()), [[0], [1], [2]]),
+        (COLOURS[[0, 2, 1]][mask()], COLOURS[[0, 2, 1]].tolist()),
+    ],
+    ids=["ids", "gaps", "16-bit", "equal channels", "larger", "palette", "colours"],
+)
+def test_masks_become_class_numbers_and_come_back_in_their_own_codes(picture, codes, tmp_path):
+    support = read([saved(tmp_path, picture)])
+    assert np.array_equal(support.labels[0, 0], mask())
+    assert support.encoding.decode(np.arange(3)[:, None]).tolist() == codes
+
+
+@pytest.mark.parametrize("form", ["0/255", "1-bit", "alpha", "smooth", "jpeg", "strays"])
+def test_binary_masks_have_two_classes_however_they_were_saved(form, tmp_path):
+    clean = (mask() > 0).astype(np.uint8) * 255
+    strays = clean.copy()
+    strays[0, ::9] = np.arange(9) + 3
+    strays[25, 10:30:5] = 254, 250, 200, 254
+    picture = {
+        "1-bit": Image.fromarray(clean).convert("1"),
+        "alpha": np.dstack([np.zeros((*SIZE, 3), np.uint8), clean]),
+        "smooth": Image.fromarray((mask(4) > 0).astype(np.uint8) * 255).resize(SIZE[::-1], Image.Resampling.LANCZOS),
+        "strays": strays,
+    }.get(form, clean)
+    support = read([saved(tmp_path, picture, "a.jpg" if form == "jpeg" else "a.png")], "classes")
+    assert support.encoding.codes == [[0], [255]]
+    assert (support.labels[0, 0].numpy() == clean / 255).mean() >= (0.97 if form == "smooth" else 1)
+
+
+@pytest.mark.parametrize("colour", [(255,), (200, 30, 30)])
+@pytest.mark.parametrize("smooth", [False, True])
+def test_thin_lines_are_a_class(colour, smooth):
+    line = Image.new("L", (320, 240))
+    ImageDraw.Draw(line).line([(9, 9), (300, 40), (20, 90), (310, 230)], 255, 8 if smooth else 5)
+    line = np.asarray(line.resize(SIZE[::-1], Image.Resampling.BOX if smooth else Image.Resampling.NEAREST))
+    support = read([(line[..., None] / 255 * colour).round().astype(np.uint8)], "classes")
+    assert support.encoding.codes == [[0] * len(colour), list(colour)]
+
+
+def test_palette_and_rgb_files_mix_and_colours_can_be_ignored(tmp_path):
+    labels = [saved(tmp_path, paletted(2 - mask(), COLOURS[::-1]), "a.png"), saved(tmp_path, COLOURS[mask()], "b.png")]
+    for files in (labels, labels[:1]):
+        support = read(files, ignore="#C81E1E")
+        assert len(support.encoding.codes) == 2
+        assert np.array_equal(support.labels[:, 0].isnan(), np.stack([mask() == 1] * len(files)))
+    assert read(labels).labels[0].equal(read(labels).labels[1])
+
+
+@pytest.mark.parametrize("form", ["png", "tif", "npy", "deep colour"])
+def test_values_keep_their_precision_and_holes(form, tmp_path):
+    holed = np.where(mask() == 1, 0, DEPTH)
+    if form == "npy":
+        np.save(path := tmp_path / "a.npy", np.where(holed, DEPTH, np.nan))
+    elif form == "deep colour":
+        tifffile.imwrite(path := tmp_path / "a.tif", np.dstack([holed] * 3))
+    else:
+        path = saved(tmp_path, holed.astype(np.float32) if form == "tif" else holed, f"a.{form}")
+    support = read([path], "values", "0")
+    labels = support.labels[0].permute(1, 2, 0)
+    assert np.array_equal(labels[..., 0].isnan(), mask() == 1)
+    assert np.allclose(support.encoding.decode(labels.nan_to_num().numpy())[..., 0][holed > 0], DEPTH[holed > 0])
+
+
+@pytest.mark.parametrize(
+    ("label", "marker"),
+    [
+        (np.where(mask() == 1, 0, DEPTH), 0),
+        (np.where(mask() == 1, 65535, DEPTH), 65535),
+        (np.where(PHOTO > 99, 255, mask()), 255),
+    ],
+)
+def test_a_hole_marker_is_never_learned_in_silence(label, marker):
+    kind = "classes" if marker == 255 else "values"
+    with pytest.raises(UserError, match=f"--ignore={marker} "):
+        read([label], kind)
+    assert np.array_equal(read([label], kind, str(marker)).labels[0, 0].isnan(), label == marker)
+    assert not read([label], kind, "none").labels.isnan().any()
+
+
+@pytest.mark.parametrize("form", ["bmp", "rgba", "cmyk", "16-bit", "12-bit", "rotated"])
+def test_images_read_alike(form, tmp_path):
+    photo = np.where(mask() == 2, 255, PHOTO).astype(np.uint8)
+    image, exif = Image.fromarray(photo), Image.Exif()
+    exif[0x0112] = 6
+    path = {
+        "bmp": lambda: saved(tmp_path, image.convert("RGB"), "a.bmp"),
+        "rgba": lambda: saved(tmp_path, image.convert("RGBA")),
+        "cmyk": lambda: saved(tmp_path, image.convert("CMYK"), "a.tif"),
+        "16-bit": lambda: saved(tmp_path, photo.astype(np.uint16) * 257),
+        "12-bit": lambda: saved(tmp_path, photo.astype(np.uint16) * 16),
+        "rotated": lambda: saved(tmp_path, image.rotate(90, expand=True), exif=exif),
+    }[form]()
+    expected = torch.from_numpy(photo / np.float32(255)).expand(1, 3, -1, -1)
+    torch.testing.assert_close(read([mask()], images=[path]).images, expected, atol=0.005, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind", "message"),
+    [
+        ([mask().T], None, "same shape"),
+        ([mask() * 0], None, "needs 2"),
+        ([DEPTH / 7], "classes", "whole numbers"),
+        ([DEPTH + np.arange(80, dtype=np.uint16)], "classes", "--kind values"),
+        ([(DEPTH // 40).astype(np.uint8)], None, "--kind classes or --kind values"),
+        ([mask(), COLOURS[mask()]], None, "same way"),
+        ([DEPTH * np.nan], None, "no pixel has a label"),
+    ],
+)
+def test_unclear_labels_are_refused_with_the_fix(labels, kind, message):
+    with pytest.raises(UserError, match=message):
+        read(labels, kind)
+
+
+def test_pairing_by_name(tmp_path):
+    pairs = {
+        "a.JPG": "a.png",
+        "x/b.1.png": "x/b.1_mask.png",
+        "y/b.1.png": "y/b.1.png",
+        "é ü_image.bmp": "é ü_annotation.npy",
+    }
+    extra = ["images/.DS_Store", "masks/._a.png", "images/Thumbs.db", "images/alone.png"]
+    for name in [*(f"images/{n}" for n in pairs), *(f"masks/{n}" for n in pairs.values()), *extra]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    found = find_pairs(tmp_path)
+    assert found.images == [tmp_path / "images" / name for name in pairs]
+    assert found.labels == [tmp_path / "masks" / name for name in pairs.values()]
+    assert found.unpaired == [tmp_path / "images/alone.png"]
+    (tmp_path / "images/a.png").touch()
+    with pytest.raises(UserError, match=r"a\.JPG and .*a\.png"):
+        find_pairs(tmp_path)
