@@ -17,7 +17,7 @@ def problem():
 def test_phases_match_plain_adam_on_a_copy_and_leave_the_model_alone():
     model, x, loss = problem()
     before, plain = snapshot(model), copy.deepcopy(model)
-    tuned = tune(model, itertools.repeat(x), loss, [Phase(3, {"2": 0.1}), Phase(2, {"0": 0.01, "2": 0})])
+    tuned = tune(model, itertools.repeat([x]), loss, [Phase(3, {"2": 0.1}), Phase(2, {"0": 0.01, "2": 0})])
     for steps, layer, rate in ((3, plain[2], 0.1), (2, plain[0], 0.01)):
         optimizer = torch.optim.Adam(layer.parameters(), rate)
         for _ in range(steps):
@@ -33,6 +33,6 @@ def test_it_learns_inside_one_autocast_block_as_in_fp32():
     phases, losses = [Phase(40, {"0": 0.02, "2": 0.02})], []
     for enabled in (False, True):
         with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
-            tuned = tune(model, itertools.repeat(x), loss, phases)
+            tuned = tune(model, itertools.repeat([x]), loss, phases)
         losses.append(loss(lambda x, tuned=tuned: torch.func.functional_call(model, tuned, x), x).item())
     assert losses[1] == pytest.approx(losses[0], abs=0.01) and losses[1] < 0.05 * loss(model, x)

@@ -151,3 +151,15 @@ def test_adapting_to_a_and_then_b_equals_b_alone(unet_stage3, shards):
     adapt_to(unet_stage3, shards, "segment_semantic", rest_scale=0.01)
     assert not changed(alone, adapt_to(unet_stage3, shards, "normal", rest_scale=0.01).model().state_dict())
     assert not changed(before, unet_stage3.state_dict())
+
+
+def test_micro_batches_bound_every_pass_at_any_shot_count_and_change_nothing(trained, shards):
+    module, task = RouterFinetuneModule(str(trained / "meta/final.ckpt")), TASKS["normal"]
+    rows = [row % 40 for row in range(275)]
+    views = read(TaskonomyDataModule(str(shards), size=32), Request("train", rows, [False] * 275, task.kinds))
+    problem = module.network, module.meta, task.task, views.images(), views.labels(task), Recipe(steps=3)
+    whole, passes = learn_task(*problem).tuned, []
+    for part in (module.network.backbone, module.meta.encoder):
+        part.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
+    torch.testing.assert_close(learn_task(*problem, micro_batch=3).tuned, whole, rtol=1e-3, atol=2e-5)
+    assert max(passes) == 3

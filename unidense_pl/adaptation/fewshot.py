@@ -84,24 +84,29 @@ def learn_task(
     labels: Tensor,
     recipe: Recipe,
     seed: int = 0,
+    micro_batch: int | None = None,
     verbose: bool = False,
 ) -> Adapted:
-    """Adapt to the support `images` and `labels`. Neither `network` nor `meta` changes."""
+    """Adapt to the support `images` and `labels`. Neither `network` nor `meta` changes.
+
+    `micro_batch` bounds the images in one pass; it changes the memory needed and not the result.
+    """
+    most = min(recipe.batch_size, micro_batch or recipe.batch_size)
     model = task_model(network, meta, task.channels, seed)
     if meta is not None:
-        model.embedding = embed(meta, task, images, labels, recipe.batch_size)
-    inputs = network.encode(images, recipe.batch_size)
+        model.embedding = embed(meta, task, images, labels, most)
+    inputs = network.encode(images, most)
 
     bar = partial(progress, disable=not verbose)
-    examples = _examples(model, inputs, labels, recipe.batch_size)
-    solve_readout(model.readout, task, bar(examples, "solving", len(images)))
+    solve_readout(model.readout, task, bar(_examples(model, inputs, labels, most), "solving", len(images)))
 
-    def loss(twin: TaskModel, rows: Tensor) -> Tensor:
-        return task.loss(twin(inputs.take(rows))[0], labels[rows]).mean()
+    def loss(twin: TaskModel, part: tuple[Tensor, int]) -> Tensor:
+        rows, batch_size = part
+        return task.loss(twin(inputs.take(rows))[0], labels[rows]).sum() / batch_size
 
-    batches = _batches(len(images), recipe.batch_size, seed)
-    with bar(batches, "tuning", recipe.steps) as counted:
-        return Adapted(model, tune(model, iter(counted), loss, recipe.phases()))
+    with bar(_batches(len(images), recipe.batch_size, seed), "tuning", recipe.steps) as batches:
+        parts = ([(rows, len(batch)) for rows in batch.split(most)] for batch in batches)
+        return Adapted(model, tune(model, parts, loss, recipe.phases()))
 
 
 def _examples(model: TaskModel, inputs: Inputs, labels: Tensor, batch_size: int) -> Iterator[tuple[Features, Tensor]]:

@@ -13,7 +13,7 @@ from unidense_pl.errors import UserError
 from unidense_pl.hardware import full_precision
 
 Model = TypeVar("Model", bound=nn.Module)
-Batch = TypeVar("Batch")
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,15 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> Model:
 
 
 def tune(
-    model: Model, batches: Iterator[Batch], loss: Callable[[Model, Batch], Tensor], phases: Sequence[Phase]
+    model: Model,
+    batches: Iterator[Sequence[Part]],
+    loss: Callable[[Model, Part], Tensor],
+    phases: Sequence[Phase],
 ) -> dict[str, Tensor]:
-    """The tuned parameters by name. The loss runs in the caller's autocast precision."""
+    """The tuned parameters by name.
+
+    A step descends the sum of the losses of a batch's parts, which pass one at a time, in the caller's precision.
+    """
     tuned: dict[str, Tensor] = {}
     for phase in phases:
         groups = [
@@ -53,10 +59,11 @@ def tune(
         )
         device = tensors[0].device
         for batch in islice(batches, phase.steps):
-            with torch.enable_grad(), _without_cast_cache(device):
-                value = loss(twin, batch)
-            with full_precision(device):
-                value.backward()  # reaches only the copies, so no DDP hook mixes it with other ranks
+            for part in batch:
+                with torch.enable_grad(), _without_cast_cache(device):
+                    value = loss(twin, part)
+                with full_precision(device):
+                    value.backward()  # reaches only the copies, so no DDP hook mixes it with other ranks
             optimizer.step()
             optimizer.zero_grad()
         if not value.isfinite():

@@ -33,7 +33,7 @@ class TaskonomyDataModule(LightningDataModule):
         fold: 1 to 5.
         size: Side of the images. By default that of the checkpoint, or in stage 1 that of the shards.
         batch_size: Images in a stage 1 step, over all ranks.
-        micro_batch: The most images in one pass of stage 1, or of scoring. It changes memory, not results.
+        micro_batch: The most images in one pass, apart from stage 2's queries. It changes memory, not results.
         episodes: Length of stage 2.
         episodes_per_update: Episodes whose gradients are averaged into one stage 2 step, over all ranks.
         shots: Support images in an episode.

@@ -133,7 +133,8 @@ class TrainingStage(Stage):
             group["lr"] = group.setdefault("peak_lr", group["lr"]) * rate_scale
         self.step_report["lr"] = optimizer.param_groups[0]["lr"]
         optimizer.step()
-        optimizer.zero_grad(set_to_none=self.trainer.world_size == 1)  # DDP's gradients are views of its buckets
+        # Under DDP the gradients are views of its buckets, and new ones would need as much memory again.
+        optimizer.zero_grad(set_to_none=not isinstance(self.trainer.strategy, ParallelStrategy))
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum over ranks."""

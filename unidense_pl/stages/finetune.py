@@ -81,7 +81,9 @@ class RouterFinetuneModule(Stage):
         task, images, labels = episode.benchmark.task, support.images(), support.labels(episode.benchmark)
 
         def adapted(network: UniDense, meta: MetaRouters | None) -> Method:
-            model = learn_task(network, meta, task, images, labels, self.recipe, seed=episode.number).model()
+            model = learn_task(
+                network, meta, task, images, labels, self.recipe, episode.number, self.data.micro_batch
+            ).model()
 
             def predict(queries: Tensor) -> tuple[Tensor, list[Usage]]:
                 output, usage = model(model.network.encode(queries))

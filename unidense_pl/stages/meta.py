@@ -52,7 +52,9 @@ class MetaRouterModule(TrainingStage):
         assert episode.support is not None and episode.query is not None
         task = episode.benchmark.task
         images, labels = episode.support.images(), episode.support.labels(episode.benchmark)
-        adapted = learn_task(self.network, self.meta, task, images, labels, self.recipe, seed=episode.number)
+        adapted = learn_task(
+            self.network, self.meta, task, images, labels, self.recipe, episode.number, self.data.micro_batch
+        )
 
         # Each router has its tuned value, while its gradient lands on the meta-router.
         routers = {

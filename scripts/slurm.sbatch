@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# One fold, all three stages, under SLURM:
+#
+#   sbatch scripts/slurm.sbatch --fold 1 --data.shards /data/shards
+#
+# Its arguments go to every stage. A requeued or resubmitted job skips finished stages and resumes the current one.
+#SBATCH --job-name=unidense
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=6
+#SBATCH --time=24:00:00
+#SBATCH --signal=TERM@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+stage() {
+  srun unidense-pl "$@" \
+    --trainer.strategy ddp --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE"
+}
+
+stage fit --config pretrain.yaml "$@"
+stage fit --config meta.yaml "$@"
+stage test "$@"
