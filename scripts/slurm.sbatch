@@ -16,8 +16,13 @@
 set -euo pipefail
 
 stage() {
-  srun unidense-pl "$@" \
-    --trainer.strategy ddp --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE"
+  local status=0
+  srun --kill-on-bad-exit=1 unidense-pl "$@" \
+    --trainer.strategy ddp --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" ||
+    status=$?
+  # 143: it was signalled before the time limit, and has saved.
+  if ((status == 143)); then scontrol requeue "$SLURM_JOB_ID"; fi
+  return "$status"
 }
 
 stage fit --config pretrain.yaml "$@"

@@ -63,6 +63,8 @@ def test_float_values_from_python_survive_saving_and_repeat(tmp_path):
     first.save(tmp_path / "task")
     assert np.array_equal(unidense_pl.load(tmp_path / "task").predict(Image.fromarray(image)), predicted)
     assert np.array_equal(second.predict(image), predicted)
+    for same in (image.astype(int), torch.from_numpy(image), image.astype(np.uint16) * 16, image / 255):
+        assert np.abs(first.predict(same) - predicted).mean() < 0.01
 
     Image.fromarray(image).save(tmp_path / "a.png")
     for _ in range(2):

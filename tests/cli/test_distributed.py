@@ -13,6 +13,7 @@ import torch
 from helpers import cli, finish, scores, spawn, weights
 
 from unidense_pl.checkpoints import read_checkpoint
+from unidense_pl.data.shards import Shards, Split
 
 TWO_RANKS = "--trainer.strategy=ddp", "--trainer.devices=2"
 RECORD_RANKS = """
@@ -63,6 +64,17 @@ def serve(shards):
     yield start
     for server in servers:
         server.shutdown()
+
+
+def test_a_servers_passing_error_is_outlasted(serve, shards):
+    failures = [503]
+
+    class Flaky(RangedFiles):
+        def do_GET(self):
+            return self.send_error(failures.pop()) if failures and "Range" in self.headers else super().do_GET()
+
+    remote, local = (Split(Shards(where), "val").read(3, ["rgb"], 64)["rgb"] for where in (serve(Flaky), str(shards)))
+    assert not failures and (remote == local).all()
 
 
 def two_devices(*arguments, **options):

@@ -117,3 +117,24 @@ def test_a_kill_just_before_the_final_weights_loses_nothing(tiny, trained, tmp_p
     (folder / "final.ckpt").unlink()
     cli("fit", "--config", "pretrain.yaml", *tiny, "--runs", tmp_path)
     assert_same_run(folder, trained / "pretrain")
+
+
+def test_each_job_gets_the_whole_time_limit(tiny, trained, tmp_path):
+    command = *fit_command("pretrain", tiny, trained, 10_000), "--runs", tmp_path, "--trainer.max_time=00:00:00:01"
+    steps = []
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="143"):
+            cli(*command, "--trainer.limit_val_batches=0")
+        steps.append(read_checkpoint(tmp_path / "tiny/fold1/pretrain/last.ckpt")["global_step"])
+    assert 0 < steps[0] < steps[1]
+
+
+@pytest.mark.slow
+def test_a_terminated_test_does_not_pass_for_a_finished_one(tiny, trained, tmp_path):
+    options = "--checkpoint", trained / "meta/final.ckpt", "--runs", tmp_path, "--data.draws=500"
+    process = spawn("test", *tiny, *options)
+    wait_for(process, lambda: any(tmp_path.rglob("config.yaml")))
+    time.sleep(3)
+    process.terminate()
+    process.communicate(timeout=60)
+    assert process.returncode == -signal.SIGTERM and not any(tmp_path.rglob("scores.*"))

@@ -78,9 +78,10 @@ def test_every_fold_runs_and_can_be_scored_on_the_validation_buildings(fold, tin
 def test_a_rerun_never_overwrites_a_finished_run(trained, tiny, capsys):
     before = {path: path.stat().st_mtime_ns for path in trained.rglob("*")}
     command = "fit", "--config", "pretrain.yaml", *tiny, "--runs", trained.parent.parent
-    cli(*command, "--data.micro_batch", 1)
+    cli(*command, "--data.micro_batch", 1, "--data.draws", 5, "--data.shots", 7)
     assert "Finished" in capsys.readouterr().out
     assert "model.lr was 0.002, now 0.5" in refusal(*command, "--model.lr", 0.5)
+    assert "model.backbone.source was" in refusal(*command, "--model.backbone.source", "vit_base_patch14_dinov2")
     assert before == {path: path.stat().st_mtime_ns for path in trained.rglob("*")}
 
 
@@ -112,6 +113,13 @@ def test_a_parent_run_supplies_the_earlier_stage_with_no_download(trained, tiny,
         ("fit --config pretrain.yaml TINY --data.shards nowhere", "unidense-pl prepare RAW --out nowhere"),
         ("fit --config pretrain.yaml TINY --model.backbone.source local-dir:nowhere", "hf download"),
         ("fit --config pretrain.yaml TINY --trainer.accumulate_grad_batches 2", "micro_batch"),
+        ("fit --config pretrain.yaml TINY --trainer.fast_dev_run true", "smoke.yaml"),
+        ("test TINY --trainer.limit_test_batches 2", "max_queries"),
+        ("fit --config pretrain.yaml TINY --trainer.max_steps 0", "above 0"),
+        ("fit --config pretrain.yaml TINY --trainer.val_check_interval 0.5", "whole number"),
+        ("fit --config pretrain.yaml TINY --trainer.strategy dpp", "dpp"),
+        ("fit --config pretrain.yaml TINY --trainer.precision 16-mixed", "bf16-mixed"),
+        ("fit --config pretrain.yaml TINY --model.lr=-1", "model.lr is -1"),
         ("fit --config pretrain.yaml TINY --fold 0", "--fold"),
         ("fit --config pretrian.yaml", "pretrain.yaml"),
         ("fit --config test.yaml", "cannot run"),

@@ -8,6 +8,8 @@ import webdataset
 from helpers import cli, refusal
 from PIL import Image
 
+from unidense_pl.data.catalogue import RawView, Source
+from unidense_pl.data.prepare import _pack
 from unidense_pl.data.shards import Shards, Split
 from unidense_pl.data.views import KINDS, resize_view
 from unidense_pl.errors import UserError
@@ -117,3 +119,21 @@ def test_prepare_replaces_nothing_of_another_origin(raw, shards, tmp_path):
     assert "other files or settings" in refusal("prepare", raw, "--out", shards, "--size", 32)
     assert "holds other files" in refusal("prepare", raw, "--out", raw)
     assert "no views" in refusal("prepare", tmp_path, "--out", tmp_path / "out")
+
+
+def test_a_folder_above_the_download_is_not_taken_for_a_building(raw, tmp_path):
+    download = tmp_path / "leonardo/download"
+    for path, kind, building in files_of(raw):
+        if building in ("allensville", "beechwood"):
+            folder = download / kind / "taskonomy" / building.replace("beechwood", "elsewhere")
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, folder)
+    cli("prepare", download, "--out", tmp_path / "out", *OPTIONS)
+    manifest = Shards(str(tmp_path / "out")).manifest
+    assert (manifest["splits"]["train"]["buildings"], manifest["files_of_other_buildings"]) == ({"allensville": 2}, 20)
+
+
+def test_a_file_that_cannot_be_read_for_now_is_not_skipped_as_corrupt(tmp_path):
+    view = RawView("onaga_point_0_view_0", dict.fromkeys(KINDS, Source(str(tmp_path / "unmounted.png"), 0, 9)))
+    with pytest.raises(UserError, match="rerun to resume"):
+        _pack(64, view)

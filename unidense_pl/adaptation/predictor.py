@@ -57,7 +57,7 @@ class Predictor:
     """One learned task. It predicts in the ids, colours or units of the labels that it learned from."""
 
     def __init__(
-        self, model: TaskModel, base: dict[str, Any], encoding: Encoding, size: Sequence[int], white: int
+        self, model: TaskModel, base: dict[str, Any], encoding: Encoding, size: Sequence[int], white: int | None
     ) -> None:
         self.model, self.base, self.encoding, self.size, self.white = model.eval(), base, encoding, list(size), white
 

@@ -10,8 +10,13 @@ from unidense_pl.checkpoints import HEADER, STAGE_NAMES, read_checkpoint
 from unidense_pl.errors import UserError
 from unidense_pl.stages.keeping import FINAL, LAST
 
-# These say where things are or how memory is used. They may change between a run and its resume.
-INCIDENTAL = {"shards", "workers", "micro_batch", "recompute", "checkpoint", "source", "vae"}
+# The model's settings decide a result too, except where its checkpoint is and how it uses memory.
+DECISIVE = {
+    "pretrain": "data.batch_size data.val_views trainer.max_steps trainer.max_epochs",
+    "meta": "data.episodes data.episodes_per_update data.shots data.queries data.classes data.val_episodes "
+    "trainer.max_steps trainer.max_epochs",
+    "test": "data.shots data.classes data.split data.draws data.max_queries",
+}
 
 
 def stage_folder(runs: str, name: str, fold: int, stage: str) -> Path:
@@ -30,13 +35,13 @@ def earlier_checkpoint(runs: str, names: list[str], fold: int, stage: str, optio
     return folder / FINAL
 
 
-def result_settings(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a flattened config, the settings that decide the result."""
+def result_settings(stage: str, flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a flattened config, the settings that decide the stage's result. Others may change before a resume."""
+    decisive = {"data.fold", "data.size", "data.seed", *DECISIVE[stage].split()}
     return {
         key.replace(".init_args", ""): json.loads(json.dumps(value, default=str))
         for key, value in sorted(flat.items())
-        if (key.startswith(("model.", "data.")) and key.rpartition(".")[2] not in INCIDENTAL)
-        or key in ("trainer.max_steps", "trainer.max_epochs")
+        if key in decisive or (key.startswith("model.") and not key.endswith((".checkpoint", ".recompute")))
     }
 
 
@@ -55,6 +60,6 @@ def saved_progress(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any] 
     if changed := [f"{key} was {saved[key]}, now {now}" for key, now in settings.items() if saved.get(key, now) != now]:
         raise UserError(
             f"{folder} holds a run with other settings ({'; '.join(changed)}). "
-            "Give the new run its own --name, or delete that folder."
+            "Restore them to continue it, or give the new run its own --name."
         )
     return header

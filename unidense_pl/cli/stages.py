@@ -2,13 +2,12 @@
 
 import argparse
 import logging
+import math
 import pkgutil
 import shlex
-import sys
 import tempfile
 import warnings
 from dataclasses import asdict
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,38 +18,24 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
 from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.cli.configs import layers_for, read_config
 from unidense_pl.cli.runs import earlier_checkpoint, fingerprint, result_settings, saved_progress, stage_folder
+from unidense_pl.cli.trainer import FIXED_TRAINER, check_trainer, make_trainer, say
 from unidense_pl.data.module import TaskonomyDataModule
 from unidense_pl.data.shards import Shards
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
-from unidense_pl.hardware import best_device, has_bf16
-from unidense_pl.reporting.dashboard import Dashboard
 from unidense_pl.reporting.scores import SCORES, data_note, score_table, write_scores
 from unidense_pl.stages.base import Stage
-from unidense_pl.stages.keeping import FINAL, LAST, AtomicCheckpointIO, KeepCheckpoints, write_final
+from unidense_pl.stages.keeping import FINAL, LAST, UNFINISHED, EndOnSigterm, KeepCheckpoints, write_final
 
 DEFAULT_NAME = "unidense"
-# The stages depend on these, so they are not settings.
-FIXED_TRAINER = {
-    "inference_mode": False,  # stage 3 takes gradients
-    "use_distributed_sampler": False,  # the data module shares views out itself
-    "check_val_every_n_epoch": None,
-    "num_sanity_val_steps": 0,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
-say = rank_zero_only(print)
 
 
 def run_stage(command: str, arguments: list[str]) -> None:
-    logging.getLogger("lightning").setLevel(logging.WARNING)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
@@ -73,11 +58,13 @@ def run_stage(command: str, arguments: list[str]) -> None:
                 files.append(Path(scratch, f"{len(files)}-{Path(name).name}"))
                 files[-1].write_text(yaml.safe_dump(layer, sort_keys=False))
         cli = StageCLI(command, module_class, overlays, [*(f"--config={file}" for file in files), *rest])
-    try:
-        cli.test() if command == "test" else cli.fit()
-    finally:
-        if torch.distributed.is_initialized() and sys.exc_info()[0] is None:
-            torch.distributed.destroy_process_group()
+    if command == "test":
+        cli.test()
+    else:
+        cli.fit()
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()  # or another node could start the next stage before its checkpoint exists
+        torch.distributed.destroy_process_group()
 
 
 def _class_path(config: dict[str, Any]) -> str | None:
@@ -150,6 +137,10 @@ class StageCLI(LightningCLI):
             raise UserError(f"{error}\n`{parser.prog} --help` lists the settings.") from error
         if not 0 <= self.config.seed_everything < 2**32:
             raise UserError("--seed must be from 0 to 4294967295.")
+        check_trainer(self.config.trainer)
+        for key, value in self.config.model.items():
+            if type(value) in (int, float) and not 0 <= value < math.inf:
+                raise UserError(f"model.{key.replace('init_args.', '')} is {value}, and must be 0 or more.")
 
     def instantiate_classes(self) -> None:
         """Left to `fit` and `test`."""
@@ -165,7 +156,7 @@ class StageCLI(LightningCLI):
             if trainer.global_step < trainer.max_steps:
                 trainer.save_checkpoint(folder / LAST)
                 say(f"Stopped at step {trainer.global_step} of {trainer.max_steps}. The same command resumes.")
-                return
+                raise SystemExit(UNFINISHED)
         if not (folder / FINAL).exists():
             rank_zero_only(write_final)(folder)
         say(f"Finished: {folder / FINAL}")
@@ -176,7 +167,7 @@ class StageCLI(LightningCLI):
         folder = stage_folder(config.runs, config.name, config.fold, "test")
         folder /= f"{config.split}-{config.data.shots}shot-{fingerprint(settings)}"
         if not (folder / SCORES).exists():
-            trainer = self._build(folder, settings)
+            trainer = self._build(folder, settings, EndOnSigterm())
             trainer.test(self.model, datamodule=self.datamodule, verbose=False)
             data = self.datamodule
             run = {
@@ -207,14 +198,10 @@ class StageCLI(LightningCLI):
             identities["checkpoint sha256"] = header["sha256"]
         splits = Shards(config.data.shards).manifest["splits"]
         identities["data checksums"] = [split["index_crc32"] for split in splits.values()]
-        return result_settings(dict(config.items())) | identities
+        return result_settings(self.module_class.stage, dict(config.items())) | identities
 
     def _build(self, folder: Path, settings: dict[str, Any], *callbacks: Any) -> Trainer:
         config = self.config
-        if changed := [key for key, value in FIXED_TRAINER.items() if config.trainer[key] != value]:
-            raise UserError(f"trainer.{changed[0]} cannot be changed: the stages depend on it.")
-        if config.trainer.accumulate_grad_batches != 1 or config.trainer.gradient_clip_val:
-            raise UserError("the stages step their optimizers themselves. To accumulate, lower --data.micro_batch.")
         try:
             built: Namespace = self.parser.instantiate_classes(config)
         except ValueError as error:
@@ -223,21 +210,7 @@ class StageCLI(LightningCLI):
         # Before any other rank starts, so that a problem with the data is reported once.
         self.datamodule.check(self.module_class.stage)
 
-        options: dict[str, Any] = dict(built.trainer.items())
-        if options["accelerator"] == "auto":
-            options["accelerator"] = best_device().type
-        device = torch.device("cpu" if options["accelerator"] == "cpu" else "cuda")
-        if options["precision"] == "bf16-mixed" and not has_bf16(device):
-            say(f"This {device.type.upper()} has no native bf16, so the run is in fp32.", flush=True)
-            options["precision"] = "32-true"
-        if options["strategy"] == "ddp":
-            # Ranks of stage 3 meet only at the end, and may have hours more or less to do.
-            options["strategy"] = DDPStrategy(gradient_as_bucket_view=True, timeout=timedelta(hours=6))
-        options["callbacks"] = [*_as_list(options["callbacks"]), Dashboard(folder), *callbacks]
-        options["default_root_dir"] = options["default_root_dir"] or folder
-        options["plugins"] = [*_as_list(options["plugins"]), AtomicCheckpointIO()]
-        options["logger"] = _as_list(options["logger"]) + self._wandb(folder, settings) or False
-        trainer = Trainer(**options)
+        trainer = make_trainer(dict(built.trainer.items()), folder, callbacks, self._wandb(folder, settings))
         rank_zero_only(write_bytes)(folder / "config.yaml", self.parser.dump(config).encode())
         return trainer
 
@@ -249,7 +222,3 @@ class StageCLI(LightningCLI):
         identity = fingerprint({"folder": str(folder.absolute()), **settings})  # a resumed run continues its charts
         offline = config.wandb == "offline"
         return [WandbLogger(name, folder, id=identity, offline=offline, project="unidense-pl", config=settings)]
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None or isinstance(value, bool) else [value]

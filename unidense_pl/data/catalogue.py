@@ -25,9 +25,14 @@ class Source(NamedTuple):
     length: int
 
     def read(self) -> bytes:
-        with Path(self.path).open("rb") as stream:
-            stream.seek(self.offset)
-            return stream.read(self.length)
+        try:
+            with Path(self.path).open("rb") as stream:
+                stream.seek(self.offset)
+                return stream.read(self.length)
+        except OSError as error:  # unlike corruption this may pass, so the view must not be skipped for good
+            raise UserError(
+                f"cannot read {self.path}: {error.strerror}. Put that right and rerun to resume."
+            ) from error
 
 
 class RawView(NamedTuple):
@@ -84,7 +89,8 @@ class Catalogue:
                 children.clear()
                 continue
             seen.add(real)
-            building = next((part for part in reversed(Path(folder).parts) if part in SPLIT_OF), "")
+            # Not the folders above, since /home/leonardo is no building.
+            building = next((p for p in reversed(Path(folder).relative_to(root).parts) if p in SPLIT_OF), "")
             for name in names:
                 path = Path(folder, name)
                 try:

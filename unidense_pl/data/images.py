@@ -80,8 +80,10 @@ def _deep_colour(path: Path, image: Image.Image) -> Array:
 def read_image(picture: Picture) -> Array:
     """Upright RGB: uint8, uint16, or floats in [0, 1]."""
     with _reading(picture):
-        if isinstance(picture, np.ndarray):
-            pixels = picture
+        if not isinstance(picture, str | Path | Image.Image):
+            pixels = np.asarray(picture)
+            if pixels.dtype.kind == "i" and pixels.size and pixels.min() >= 0 and pixels.max() <= 255:
+                pixels = pixels.astype(np.uint8)
         else:
             with _opened(picture) as image:
                 if isinstance(picture, str | Path) and _is_deep_colour(image):
@@ -104,8 +106,8 @@ def read_image(picture: Picture) -> Array:
 def read_label(picture: Picture) -> Label:
     name = name_of(picture)
     with _reading(picture):
-        if isinstance(picture, np.ndarray):
-            return Label(name, _with_channels(picture, picture))
+        if not isinstance(picture, str | Path | Image.Image):
+            return Label(name, _with_channels(np.asarray(picture), picture))
         if isinstance(picture, str | Path) and Path(picture).suffix.lower() == ".npy":
             return Label(name, _with_channels(np.load(picture, allow_pickle=False), picture))
         with _opened(picture) as image:

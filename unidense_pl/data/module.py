@@ -108,7 +108,9 @@ class TaskonomyDataModule(LightningDataModule):
         if name not in self._splits:
             self._splits[name] = Split(self.shards, name)
         if not len(self._splits[name].index):
-            raise UserError(f"{self.location} has no views of the {name} buildings. Download them and prepare again.")
+            raise UserError(
+                f"{self.location} has no views of the {name} buildings. Download them, and prepare into a new folder."
+            )
         return self._splits[name]
 
     def check(self, stage: str) -> None:

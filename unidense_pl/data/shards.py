@@ -7,6 +7,8 @@ the step alone, and an episode for a rare class reads only its own views.
 import io
 import json
 import tarfile
+import time
+import warnings
 import zlib
 from collections.abc import Collection
 from pathlib import Path
@@ -26,6 +28,7 @@ MANIFEST = "manifest.json"
 INDEX = np.dtype(
     [("key", "S48"), ("shard", "<u4"), ("offset", "<u8"), ("length", "<u4"), ("crc32", "<u4"), ("classes", "<u4")]
 )
+RETRY_PAUSES = (0.5, 2, 10, 30, 60)  # seconds
 REPAIR = "Copy it again, or rerun `unidense-pl prepare`, which rebuilds only the shards that are damaged."
 
 
@@ -46,12 +49,18 @@ class Shards:
         check_format(self.manifest, FORMAT, VERSION, f"{location}/{MANIFEST}")
 
     def read(self, name: str, start: int | None = None, end: int | None = None, fix: str = REPAIR) -> bytes:
-        try:
-            files, root = self._open()
-            return files.cat_file(f"{root}/{name}", start, end)
-        except Exception as error:  # each protocol has exceptions of its own
-            reason = "it is missing" if isinstance(error, FileNotFoundError) else error
-            raise UserError(f"cannot read {self.location}/{name}: {reason}. {fix}") from error
+        # A run of days should outlast a server's bad minute; a wrong address should fail at once.
+        pauses = list(RETRY_PAUSES if start is not None and "://" in self.location else ())
+        while True:
+            try:
+                files, root = self._open()
+                return files.cat_file(f"{root}/{name}", start, end)
+            except FileNotFoundError as error:
+                raise UserError(f"cannot read {self.location}/{name}: it is missing. {fix}") from error
+            except Exception as error:  # each protocol has exceptions of its own
+                if not pauses:
+                    raise UserError(f"cannot read {self.location}/{name}: {error}") from error
+                time.sleep(pauses.pop(0))
 
     def size(self, name: str) -> int | None:
         try:
@@ -104,6 +113,7 @@ class Split:
         file, key = self.files[shard], self.key(row)
         content = self.shards.read(file["name"], offset, offset + length)
         if len(content) == file["bytes"]:  # a server without range requests sends the whole shard
+            warnings.warn(f"{self.shards.location} ignores HTTP range requests, so reading is slow.", stacklevel=1)
             content = content[offset : offset + length]
         if zlib.crc32(content) != crc32:
             raise UserError(f"the shard {self.shards.location}/{file['name']} is damaged at the view {key}. {REPAIR}")

@@ -24,7 +24,7 @@ class Support:
     labels: Tensor
     encoding: Encoding
     ignored: list[Code]
-    white: int  # the value of white in these users' 16-bit images
+    white: int | None  # the value of white in the 16-bit images, if there were any
 
     def describe(self) -> str:
         ignored = f" Ignoring {', '.join(map(show, self.ignored))}." if self.ignored else ""
@@ -57,13 +57,12 @@ def read_support(
         resized.append(image_tensor(pixels, size, white=65535))
         deep.append(pixels.dtype == np.uint16)
         brightest = max(brightest, int(pixels.max()) if deep[-1] else 0)
-    # Cameras put 10 to 14 bits into 16-bit files, which would otherwise look black.
-    white = 2 ** max(8, brightest.bit_length()) - 1 if any(deep) else 65535
+    white = _white(brightest)
     stacked = torch.cat(
         [image * (65535 / white if is_deep else 1) for image, is_deep in zip(resized, deep, strict=True)]
     )
     truths = [F.interpolate(torch.from_numpy(m).permute(2, 0, 1)[None], size, mode="nearest-exact") for m in maps]
-    return Support(stacked, torch.cat(truths), encoding, ignored, white)
+    return Support(stacked, torch.cat(truths), encoding, ignored, white if any(deep) else None)
 
 
 def _read_thinned(picture: Picture) -> tuple[tuple[int, int], Label]:
@@ -77,9 +76,14 @@ def _read_thinned(picture: Picture) -> tuple[tuple[int, int], Label]:
     return (height, width), label._replace(pixels=label.pixels[rows[:, None], columns])
 
 
-def image_tensor(pixels: Array, size: Sequence[int], white: int) -> Tensor:
+def _white(brightest: int) -> int:
+    """Cameras put 10 to 14 bits into 16-bit files, which would otherwise look black."""
+    return 2 ** max(8, brightest.bit_length()) - 1
+
+
+def image_tensor(pixels: Array, size: Sequence[int], white: int | None) -> Tensor:
     """[1, 3, height, width] in [0, 1], from what `read_image` returns."""
-    top = {"uint8": 255, "uint16": white}.get(pixels.dtype.name, 1)
+    top = (white or _white(int(pixels.max()))) if pixels.dtype == np.uint16 else 255 if pixels.dtype == np.uint8 else 1
     channels = [
         F.interpolate(torch.from_numpy(channel.astype(np.float32))[None, None], size, mode="bilinear", antialias=True)
         for channel in pixels.transpose(2, 0, 1)

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from unidense_pl.checkpoints import HEADER, read_checkpoint, write_checkpoint
 
 LAST, BEST, FINAL = "last.ckpt", "best.ckpt", "final.ckpt"
+UNFINISHED = 128 + signal.SIGTERM  # the exit status of a run that saved and stopped early
 
 
 class AtomicCheckpointIO(CheckpointIO):
@@ -67,6 +68,7 @@ class KeepCheckpoints(Callback):
         checkpoint[HEADER] = module.header() | {"settings": self.settings}
         # The rate, the data and the noise are functions of `global_step`, so the loops have nothing else to restore.
         del checkpoint["loops"]
+        checkpoint["callbacks"].pop("Timer", None)  # `max_time` limits each job, not their sum
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = checkpoint["global_step"]
@@ -83,7 +85,14 @@ class KeepCheckpoints(Callback):
         if stop and trainer.global_step < trainer.max_steps:
             if trainer.is_global_zero:
                 print(f"\nStopped by SIGTERM and saved at step {trainer.global_step}. The same command resumes.")
-            raise SystemExit(128 + signal.SIGTERM)
+            raise SystemExit(UNFINISHED)
+
+
+class EndOnSigterm(Callback):
+    """A test has nothing to save, and Lightning's handler would make it exit as if it had succeeded."""
+
+    def on_test_start(self, trainer: Trainer, module: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def write_final(folder: Path) -> None:
