@@ -75,6 +75,27 @@ def test_every_fold_runs_and_can_be_scored_on_the_validation_buildings(fold, tin
     assert all(0 < row["mean"] < 1 for row in run["summary"])
 
 
+@pytest.mark.parametrize("family", ["vit", "unet"])
+def test_all_stages_run_in_bf16_and_agree_with_fp32(family, tiny, tiny_diffusion, shards, tmp_path, monkeypatch):
+    monkeypatch.setattr("unidense_pl.cli.trainer.has_bf16", lambda _: True)
+    smoke = "--config=smoke", "--config=24gb", "--data.shards", shards, "--trainer.accelerator=cpu"
+    source = ["--model.backbone.source", tiny_diffusion, "--model.head.width=16"] if family == "unet" else []
+    errors = []
+    for precision in ("32-true", "bf16-mixed"):
+        options = (
+            *(tiny if family == "vit" else smoke),
+            "--runs",
+            tmp_path / precision,
+            "--trainer.precision",
+            precision,
+        )
+        cli("fit", "--config", "pretrain.yaml", *options, *source)
+        cli("fit", "--config", "meta.yaml", *options)
+        cli("test", *options)
+        errors.append(scores(tmp_path / precision)["episodes"][-1]["scores"]["unidense"]["true_angle"])
+    assert errors[1] != errors[0] and errors[1] == pytest.approx(errors[0], rel=0.1)
+
+
 def test_a_rerun_never_overwrites_a_finished_run(trained, tiny, capsys):
     before = {path: path.stat().st_mtime_ns for path in trained.rglob("*")}
     command = "fit", "--config", "pretrain.yaml", *tiny, "--runs", trained.parent.parent
@@ -204,7 +225,7 @@ def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(tiny, tmp_pat
 @pytest.mark.parametrize("command", ["prepare", "fit"])
 def test_a_write_that_runs_out_of_room_is_one_message_and_leaves_no_half_file(command, raw, tiny, tmp_path):
     arguments = ["prepare", raw, "--out"] if command == "prepare" else ["fit", "--config", "pretrain", *tiny, "--runs"]
-    process = spawn(*arguments, tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (600_000,) * 2))
+    process = spawn(*arguments, tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000,) * 2))
     output, _ = process.communicate()
     assert process.returncode == 1 and "error: cannot write" in output and "Traceback" not in output
     assert not [path for path in tmp_path.rglob("*") if path.suffix in (".partial", ".ckpt", ".tar")]

@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 import tarfile
@@ -58,11 +59,12 @@ def test_shards_keep_every_bit_and_index_the_classes(raw, shards):
     assert train.rows(class_value=3).tolist() == with_chair
 
 
-def test_webdataset_reads_the_shards(shards):
+def test_webdataset_and_pillow_read_the_shards(shards):
     samples = list(webdataset.WebDataset(str(shards / "val-00000.tar"), shardshuffle=False))
     val = Split(Shards(str(shards)), "val")
     assert [sample["__key__"] for sample in samples] == [val.key(row) for row in val.rows()]
-    assert {f"{kind}.png" for kind in KINDS} <= set(samples[0])
+    for kind, pixels in val.read(0, KINDS, 64).items():
+        assert np.array_equal(Image.open(io.BytesIO(samples[0][f"{kind}.tif"])), pixels)
 
 
 def test_resizing_keeps_holes_out_of_depths_and_classes_whole():

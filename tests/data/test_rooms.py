@@ -4,7 +4,7 @@ import torch
 from helpers import cli, refusal
 from PIL import Image
 
-from unidense_pl.data.loading import Views
+from unidense_pl.data.loading import Views, _stack
 from unidense_pl.data.rooms.labels import view_files
 from unidense_pl.data.rooms.raycast import photograph, unit
 from unidense_pl.data.rooms.scene import furnish
@@ -24,8 +24,8 @@ def normals_of(points):
 @pytest.mark.parametrize("seed", range(4))
 def test_normals_follow_from_depth_also_when_mirrored(seed):
     scene = view(seed)
-    files = {kind: torch.from_numpy(np.atleast_3d(a)).permute(2, 0, 1)[None] for kind, a in view_files(scene).items()}
     for flip, points in ((False, scene.points), (True, scene.points[:, ::-1] * [-1, 1, 1])):
+        files = {"normal": _stack([view_files(scene)["normal"]], [flip])}
         labels = Views(["view"], files, torch.tensor([flip])).labels(TASKS["normal"])
         cosine = ((2 * labels[0].permute(1, 2, 0).numpy() - 1) * normals_of(points)).sum(-1)
         assert np.quantile(cosine, 0.3) > 0.98

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from unidense_pl.data.episodes import Episode, Request
 from unidense_pl.data.shards import Split
+from unidense_pl.data.views import Pixels
 from unidense_pl.errors import UserError
 from unidense_pl.tasks.taskonomy import BenchmarkTask
 
@@ -24,15 +25,13 @@ class Views(NamedTuple):
 
     keys: list[str]
     files: dict[str, Tensor]  # [B, channels, H, W]
-    flips: Tensor
+    flips: Tensor  # [B]: whose pixels have been flipped left to right
 
     def images(self) -> Tensor:
-        images = self.files["rgb"] / 255
-        return torch.where(self.flips[:, None, None, None], images.flip(-1), images)
+        return self.files["rgb"] / 255
 
     def labels(self, task: BenchmarkTask) -> Tensor:
-        labels = task.labels(self.files)
-        return torch.where(self.flips[:, None, None, None], task.task.mirror(labels), labels)
+        return task.task.mirrored(task.labels(self.files), self.flips)
 
 
 class _Reader(Dataset[Any]):
@@ -52,11 +51,16 @@ class _Reader(Dataset[Any]):
             return item._replace(support=self._read(item.support), query=self._read(item.query))
         split = self.splits[item.split]
         views = [split.read(row, item.kinds, self.size) for row in item.rows]
-        files = {
-            kind: torch.from_numpy(np.stack([np.atleast_3d(view[kind]).transpose(2, 0, 1) for view in views]))
-            for kind in item.kinds
-        }
+        files = {kind: _stack([view[kind] for view in views], item.flips) for kind in item.kinds}
         return Views([split.key(row) for row in item.rows], files, torch.tensor(item.flips))
+
+
+def _stack(maps: list[Pixels], flips: list[bool]) -> Tensor:
+    planes = [np.atleast_3d(pixels).transpose(2, 0, 1) for pixels in maps]
+    stacked = np.empty((len(planes), *planes[0].shape), planes[0].dtype)  # np.stack would keep channels last
+    for target, source, flip in zip(stacked, planes, flips, strict=True):
+        target[:] = source[..., ::-1] if flip else source
+    return torch.from_numpy(stacked)
 
 
 class _Plan:

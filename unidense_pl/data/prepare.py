@@ -20,8 +20,8 @@ import numpy as np
 from webdataset import TarWriter
 
 from unidense_pl.data.catalogue import Catalogue, RawView, Source
-from unidense_pl.data.shards import FORMAT, INDEX, MANIFEST, VERSION, index_name
-from unidense_pl.data.views import BUILDINGS, KINDS, LAST_CLASS, decode_png, encode_png, resize_view
+from unidense_pl.data.shards import FORMAT, INDEX, MANIFEST, VERSION, encode_member, index_name
+from unidense_pl.data.views import BUILDINGS, KINDS, LAST_CLASS, decode_png, resize_view
 from unidense_pl.errors import UserError
 from unidense_pl.files import atomic, write_bytes, write_json
 from unidense_pl.parallel import parallel_map
@@ -167,7 +167,7 @@ def _pack(size: int, view: RawView) -> Packed | str:
     """A view's members, or why it has to be skipped."""
     if missing := [kind for kind in KINDS if kind not in view.sources]:
         return f"no file for {', '.join(missing)}"
-    members, classes, any_rendered = {}, 0, False
+    members, classes, any_rendered = [], 0, False
     for kind in KINDS:
         try:
             pixels, rendered = decode_png(view.sources[kind].read(), kind)
@@ -179,9 +179,9 @@ def _pack(size: int, view: RawView) -> Packed | str:
         pixels = resize_view(pixels, kind, size)
         if kind == "segment_semantic":
             classes = sum(1 << int(value) for value in np.flatnonzero(np.bincount(pixels.ravel())))
-        members[f"{kind}.png"] = encode_png(pixels)
+        members.append(encode_member(kind, pixels))
         any_rendered |= rendered
-    return Packed(members, classes, any_rendered)
+    return Packed(dict(members), classes, any_rendered)
 
 
 def _write_index(out: Path, split: str, index: np.ndarray[Any, Any]) -> dict[str, Any]:

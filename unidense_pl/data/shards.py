@@ -14,11 +14,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
+import tifffile
 from fsspec.core import url_to_fs
 from numpy.typing import NDArray
 
-from unidense_pl.data.views import Pixels, decode_png, resize_view
+from unidense_pl.data.views import Pixels, resize_view
 from unidense_pl.errors import UserError
 from unidense_pl.files import check_format
 
@@ -34,6 +36,22 @@ REPAIR = "Copy it again, or rerun `unidense-pl prepare`, which rebuilds only the
 
 def index_name(split: str) -> str:
     return f"{split}.index.npy"
+
+
+def encode_member(kind: str, pixels: Pixels) -> tuple[str, bytes]:
+    """Lossless TIFF with Zstandard: as small as PNG, and several times as fast both to write and to read."""
+    stream = io.BytesIO()
+    tifffile.imwrite(  # imagecodecs' own writer leaves its padding uninitialised, so equal views would differ
+        stream,
+        pixels,
+        photometric="rgb" if pixels.ndim == 3 else "minisblack",
+        compression="zstd",
+        compressionargs={"level": 1},
+        predictor=True,
+        rowsperstrip=len(pixels),
+        metadata=None,
+    )
+    return f"{kind}.tif", stream.getvalue()
 
 
 class Shards:
@@ -108,7 +126,7 @@ class Split:
         return str(self.index["key"][row].decode())
 
     def read(self, row: int, kinds: Collection[str], size: int) -> dict[str, Pixels]:
-        """Only the PNG members that were asked for are decoded; nothing else in a shard is ever interpreted."""
+        """Only the images that were asked for are decoded; nothing else in a shard is ever interpreted."""
         _, shard, offset, length, crc32, _ = self.index[row].item()
         file, key = self.files[shard], self.key(row)
         content = self.shards.read(file["name"], offset, offset + length)
@@ -121,4 +139,4 @@ class Split:
             members = {
                 member.name: content[member.offset_data : member.offset_data + member.size] for member in archive
             }
-        return {kind: resize_view(decode_png(members[f"{key}.{kind}.png"], kind)[0], kind, size) for kind in kinds}
+        return {kind: resize_view(imagecodecs.tiff_decode(members[f"{key}.{kind}.tif"]), kind, size) for kind in kinds}

@@ -51,10 +51,9 @@ def kind_named(domain: str) -> str:
     return domain.replace("segmentsemantic", "segment_semantic")
 
 
-def encode_png(pixels: Pixels, rendered: bool = False) -> bytes:
+def rendered_png(pixels: Pixels) -> bytes:
     text, stream = PngInfo(), io.BytesIO()
-    if rendered:
-        text.add_text("Software", RENDERED_BY)
+    text.add_text("Software", RENDERED_BY)
     Image.fromarray(pixels).save(stream, "PNG", pnginfo=text, compress_level=3)
     return stream.getvalue()
 

@@ -46,9 +46,9 @@ class Task(ABC):
         """[B, 1, H, W]: how much each pixel counts in a linear solve."""
         return labelled(labels).float()
 
-    def mirror(self, labels: Tensor) -> Tensor:
-        """The labels of the image flipped left to right."""
-        return labels.flip(-1)
+    def mirrored(self, labels: Tensor, flipped: Tensor) -> Tensor:
+        """Put right the values of labels whose pixels were flipped left to right. `flipped` is [B]."""
+        return labels
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,11 @@ class Values(Task):
     def constant(self, labels: Tensor) -> Tensor:
         return labels.transpose(0, 1).flatten(1).nanmedian(1).values.nan_to_num()[:, None, None]
 
-    def mirror(self, labels: Tensor) -> Tensor:
-        labels = labels.flip(-1)
-        for channel in self.odd_channels:
-            labels[:, channel] = 1 - labels[:, channel]
-        return labels
+    def mirrored(self, labels: Tensor, flipped: Tensor) -> Tensor:
+        if not self.odd_channels:
+            return labels
+        odd = flipped.new_tensor([channel in self.odd_channels for channel in range(self.channels)])
+        return torch.where((flipped[:, None] & odd)[..., None, None], 1 - labels, labels)
 
 
 @dataclass(frozen=True)

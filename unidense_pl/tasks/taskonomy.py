@@ -54,7 +54,7 @@ class BenchmarkTask:
     def labels(self, files: Mapping[str, Tensor]) -> Tensor:
         """Labels in [0, 1], NaN where masked, from the files' integers as [B, channels, H, W]."""
         labels = self.encode(files[self.kind].float())
-        return labels.masked_fill(files["depth_euclidean"].float() >= HOLE, math.nan) if self.masked else labels
+        return labels.masked_fill_(files["depth_euclidean"].float() >= HOLE, math.nan) if self.masked else labels
 
     def only(self, name: str | None) -> "BenchmarkTask":
         """One class against the rest; the whole task for None."""
@@ -68,11 +68,12 @@ class BenchmarkTask:
 
 def _ramps(x: Tensor, lows: list[float], highs: list[float]) -> Tensor:
     low, high = (x.new_tensor(bounds)[:, None, None] for bounds in (lows, highs))
-    return ((x - low) / (high - low)).clamp_(0, 1)
+    return (x - low).div_(high - low).clamp_(0, 1)
 
 
 def _binary_maps(values: tuple[int, ...], ids: Tensor) -> Tensor:
-    return (ids == ids.new_tensor(values)[:, None, None]).float()
+    maps = ids.new_empty(len(ids), len(values), *ids.shape[-2:])
+    return torch.eq(ids, ids.new_tensor(values)[:, None, None], out=maps)
 
 
 def _depth(knots: list[float], depth: Tensor) -> Tensor:
@@ -106,8 +107,8 @@ def _texture_edges(rgb: Tensor) -> Tensor:
         blurred.append(_filter(_filter(grey, gaussian, 2), gaussian, 3))
     scales = torch.cat(blurred, 1)
     across, down = (_filter(_filter(scales, [-1, 0, 1], a), [1, 2, 1], b) for a, b in ((3, 2), (2, 3)))
-    magnitude = (across.square() + down.square()).sqrt()
-    return (magnitude / (0.4 * magnitude.amax((2, 3), keepdim=True).clamp_min(1e-6))).clamp_(0, 1)
+    magnitude = across.square_().addcmul_(down, down).sqrt_()
+    return magnitude.div_(0.4 * magnitude.amax((2, 3), keepdim=True).clamp_min(1e-6)).clamp_(0, 1)
 
 
 TASKS = {

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from unidense_pl.data.rooms.labels import view_files
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
-from unidense_pl.data.views import BUILDINGS, PAPER_TEST_BUILDING, SPLIT_OF, encode_png, file_name
+from unidense_pl.data.views import BUILDINGS, PAPER_TEST_BUILDING, SPLIT_OF, file_name, rendered_png
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes, write_json
 from unidense_pl.parallel import parallel_map
@@ -53,6 +53,4 @@ def _render_view(out: Path, size: int, seed: int, job: tuple[str, int, int]) -> 
     room = furnish(np.random.default_rng(room_seed))
     files = view_files(photograph(room, np.random.default_rng([*room_seed, view + 1]), size))
     for kind, pixels in reversed(files.items()):
-        write_bytes(
-            out / kind / "taskonomy" / building / file_name(point, view, kind), encode_png(pixels, rendered=True)
-        )
+        write_bytes(out / kind / "taskonomy" / building / file_name(point, view, kind), rendered_png(pixels))
