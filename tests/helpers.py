@@ -33,7 +33,7 @@ def refusal(*arguments):
     with pytest.raises(SystemExit) as stop:
         cli(*arguments)
     assert isinstance(stop.value.code, str) and stop.value.code.startswith("error: "), stop.value.code
-    assert "Traceback" not in stop.value.code
+    assert not any(noise in stop.value.code for noise in ("Traceback", "Namespace(", "Subtypes")), stop.value.code
     return stop.value.code
 
 

@@ -72,6 +72,17 @@ def test_float_values_from_python_survive_saving_and_repeat(tmp_path):
     assert np.array_equal(tifffile.imread(tmp_path / "out/a.tif"), predicted)
 
 
+def test_a_backbone_from_a_folder_and_palette_masks(tiny_vit, tmp_path):
+    for path in (write_set(tmp_path, range(3), lambda ids: ids) / "labels").rglob("*.png"):
+        (image := Image.open(path)).putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+        image.save(path)
+    cli("adapt", tmp_path, "--out", tmp_path / "task", "--backbone", tiny_vit)
+    cli("predict", tmp_path / "task", tmp_path / "images", "--out", tmp_path / "out")
+    predicted = Image.open(tmp_path / "out/day 1/1.png")
+    assert predicted.getpalette()[:9] == [0, 0, 0, 128, 0, 0, 0, 128, 0]
+    assert (np.asarray(predicted) == scene(1)[1]).mean() > 0.97
+
+
 def test_with_a_checkpoint_routers_are_tuned_and_only_the_task_is_stored(task, trained):
     _, tensors = read_task(task)
     assert {name.split(".")[0] for name in tensors} == {"routers", "readout", "embedding"}

@@ -155,7 +155,14 @@ def test_a_mistake_gets_one_message(arguments, message, tiny, trained, tmp_path)
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("data:\n  shotz: 1", "shotz"), ("fodl: 1", "fodl"), ("stages:\n  pretrian: {}", "sections"), ("a:\n\tb", "YAML")],
+    [
+        ("data:\n  shotz: 1", "shotz"),
+        ("fodl: 1", "fodl"),
+        ("stages:\n  pretrian: {}", "sections"),
+        ("a:\n\tb", "YAML"),
+        ("fold: 1\ndata:\n  shots:", "`shots` on line 3"),
+        ("data: 3", "indented"),
+    ],
 )
 def test_a_mistake_in_a_config_file_is_named(text, message, tiny, tmp_path):
     (tmp_path / "mine.yaml").write_text(text)

@@ -92,6 +92,23 @@ def test_under_autocast_experts_run_in_bf16_and_routers_choose_as_in_fp32(kind, 
     assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", ["attention", "geglu"])
+def test_in_bf16_an_empty_expert_gets_a_zero_gradient_and_the_others_the_right_one(device, kind):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    layer, x = build(kind, True).to(device), torch.randn(3, 37, WIDTH, device=device)
+    router = Router(0.05 * torch.randn(WIDTH, 12, device=device), shift=10 * torch.randn(WIDTH, device=device))
+    weight = (layer.output if kind == "attention" else layer.down).weight
+    gradients = []
+    for enabled in (False, True):
+        with torch.autocast(device, torch.bfloat16, enabled=enabled):
+            output, usage = layer(x, router)
+        gradients += torch.autograd.grad(output.square().sum(), weight)
+    assert (usage.frequency == 0).any() and not gradients[1][usage.frequency == 0].any()
+    assert relative_error(*gradients) < 0.03
+
+
 def test_new_routers_spread_tokens_and_are_noisy_only_in_training():
     gate, x = Gate(384, 12, 4, 4), torch.randn(2000, 384)
     routers = RouterSet([gate], noisy=True)

@@ -102,6 +102,7 @@ def adapt(
     kind: Literal["classes", "values"] | None = None,
     ignore: str | float | Sequence[str | float] | None = None,
     checkpoint: str | Path | None = None,
+    backbone: str | None = None,
     seed: int = 0,
     report: Callable[[str], None] | None = print,
 ) -> Predictor:
@@ -113,13 +114,16 @@ def adapt(
         labels: The same for labels. Lists pair by position, and folders by name.
         kind: What the labels are. By default this follows from them where that is clear.
         ignore: Values, or colours as `"#RRGGBB"`, that mean "unlabelled". NaN always does.
-        checkpoint: A stage 2 checkpoint. Without one, the base is pretrained DINOv2-S.
+        checkpoint: A stage 2 checkpoint. Without one, the base is a pretrained ViT.
+        backbone: That ViT, as a timm name or `local-dir:FOLDER`. By default DINOv2-S.
         seed: The same input and seed give the same predictor.
         report: Is told what was understood, before any training. None also hides progress.
     """
     say = report or (lambda _: None)
     if kind not in (None, *SIDES):
         raise UserError(f"kind is {kind!r}, and must be 'classes' or 'values'.")
+    if checkpoint is not None and backbone is not None:
+        raise UserError("a checkpoint brings its own backbone. Give one of the two.")
     if isinstance(images, str | Path | None) and isinstance(labels, str | Path | None):
         folders = (None if path is None else Path(path).expanduser() for path in (images, labels))
         images, labels, unpaired = find_pairs(Path(support or ".").expanduser(), *folders)
@@ -132,8 +136,8 @@ def adapt(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if checkpoint is None:
-            backbone = MoEViTBackbone(DINOV2_SMALL)
-            base = Base.pretrained(UniDense(backbone, LightHead(backbone)))
+            vit = MoEViTBackbone(backbone or DINOV2_SMALL)
+            base = Base.pretrained(UniDense(vit, LightHead(vit)))
         else:
             base = Base.from_checkpoint(checkpoint)
 

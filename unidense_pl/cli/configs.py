@@ -13,6 +13,16 @@ PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 STAGES = ("pretrain", "meta", "test")
 
 
+class _Loader(yaml.SafeLoader):
+    """A forgotten value would be read as null, which jsonargparse lets through for any type."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, value in node.value:
+            if value.tag.endswith(":null") and not value.value:
+                raise yaml.YAMLError(f"`{key.value}` on line {key.start_mark.line + 1} has no value")
+        return super().construct_mapping(node, deep)
+
+
 def read_config(name: str) -> dict[str, Any]:
     """The file at `name`, or else the packaged config of that bare name."""
     path = Path(name).expanduser()
@@ -22,11 +32,14 @@ def read_config(name: str) -> dict[str, Any]:
         known = ", ".join(sorted(path.name for path in PACKAGED.glob("*.yaml")))
         raise UserError(f"there is no config {name}. The packaged ones are: {known}.")
     try:
-        config = yaml.safe_load(path.read_bytes()) or {}
+        config = yaml.load(path.read_bytes(), _Loader) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(config, dict):
         raise UserError(f"{path} must hold `key: value` lines.")
+    for key in ("model", "data", "trainer"):
+        if not isinstance(config.get(key, {}), dict):
+            raise UserError(f"in {path}, `{key}` must be followed by indented `key: value` lines.")
     sections = config.get("stages") or {}
     if not isinstance(sections, dict) or any(k not in STAGES or not isinstance(v, dict) for k, v in sections.items()):
         raise UserError(f"in {path}, `stages` may hold only the sections {', '.join(STAGES)}, each with settings.")

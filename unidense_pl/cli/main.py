@@ -62,7 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=_path, required=True, metavar="TASK", help="the task file to write")
     add("--kind", choices=["classes", "values"], help="what the labels are (default: from their files)")
     add("--ignore", help="label values or colours that mean 'unlabelled', as 0,65535 or '#9B9B9B'")
-    add("--checkpoint", type=_path, help="a stage 2 checkpoint (default: pretrained DINOv2-S)")
+    add("--checkpoint", type=_path, help="a stage 2 checkpoint (default: none, and a pretrained ViT)")
+    add("--backbone", help="that ViT, as a timm name or local-dir:FOLDER (default: DINOv2-S)")
     add("--images", type=_path, help="the folder of images, if not SUPPORT/images")
     add("--labels", type=_path, help="the folder of labels, if not SUPPORT/labels")
     add("--seed", type=seed, default=0)
@@ -111,7 +112,10 @@ def _adapt(arguments: argparse.Namespace) -> None:
     from unidense_pl.adaptation.taskfile import check_replaceable
 
     check_replaceable(arguments.out)
-    options = {name: getattr(arguments, name) for name in ("images", "labels", "kind", "ignore", "checkpoint", "seed")}
+    options = {
+        name: getattr(arguments, name)
+        for name in ("images", "labels", "kind", "ignore", "checkpoint", "backbone", "seed")
+    }
     adapt(arguments.support, **options, report=partial(print, flush=True)).save(arguments.out)
     print(f"Wrote {arguments.out}. Next: unidense-pl predict {shlex.quote(str(arguments.out))} IMAGES --out DIR")
 

@@ -67,8 +67,22 @@ def run_stage(command: str, arguments: list[str]) -> None:
         torch.distributed.destroy_process_group()
 
 
+def _gist(error: Exception) -> str:
+    """jsonargparse's message, without its account of the types that it tried."""
+    noise = (
+        "Does not validate",
+        "Subtypes:",
+        "Errors:",
+        "Expected a <class 'NoneType'>",
+        "Given value",
+        "Problem with",
+    )
+    lines = (line.strip().removeprefix("- ") for line in str(error).splitlines())
+    return " ".join(line for line in lines if not line.startswith(noise))
+
+
 def _class_path(config: dict[str, Any]) -> str | None:
-    return config["model"].get("class_path") if isinstance(config.get("model"), dict) else None
+    return config.get("model", {}).get("class_path")
 
 
 def _module_class(command: str, configs: list[dict[str, Any]]) -> type[Stage]:
@@ -134,7 +148,7 @@ class StageCLI(LightningCLI):
         try:
             self.config = parser.parse_args(args)
         except ArgumentError as error:
-            raise UserError(f"{error}\n`{parser.prog} --help` lists the settings.") from error
+            raise UserError(f"{_gist(error)}\n`{parser.prog} --help` lists the settings.") from error
         if not 0 <= self.config.seed_everything < 2**32:
             raise UserError("--seed must be from 0 to 4294967295.")
         check_trainer(self.config.trainer)
@@ -205,7 +219,7 @@ class StageCLI(LightningCLI):
         try:
             built: Namespace = self.parser.instantiate_classes(config)
         except ValueError as error:
-            raise UserError(f"these settings do not work: {error}") from error
+            raise UserError(_gist(error)) from error
         self.model, self.datamodule = built.model, built.data
         # Before any other rank starts, so that a problem with the data is reported once.
         self.datamodule.check(self.module_class.stage)

@@ -47,6 +47,8 @@ def convert_mlp(up: Affine, activation: nn.Module, down: Affine, slices: int, co
     """With `GEGLU`, `up` stacks the value and gate projections, and each expert takes its slice of both."""
     gate = Gate(up.weight.shape[1], slices * copies, slices, slices if grouped else 1)
     halves = 2 if isinstance(activation, GEGLU) else 1
+    if down.weight.shape[1] % slices:
+        raise ValueError(f"{slices} slices do not divide an MLP's {down.weight.shape[1]} hidden units")
 
     def cut(rows: Tensor) -> Tensor:
         return rows.unflatten(0, (halves, slices, -1)).transpose(0, 1).flatten(1, 2).repeat_interleave(copies, 0)
