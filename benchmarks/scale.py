@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from measure import run
 from PIL import Image
 
-from data import run
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
 

@@ -72,8 +72,8 @@ def relative_error(value, reference):
     return float((value - reference).detach().norm() / reference.detach().norm())
 
 
-def save_tiny_vit(folder):
-    sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
+def save_tiny_vit(folder, **extra):
+    sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2, **extra}
     torch.manual_seed(0)
     model = timm.create_model("vit_tiny_patch16_224", num_classes=0, **sizes)
     for parameter in model.blocks.parameters():  # large enough for the choice of expert to matter

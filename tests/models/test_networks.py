@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
-from helpers import REAL_VAE, relative_error
+from helpers import REAL_VAE, relative_error, save_tiny_vit
 from safetensors.torch import load_file, save_file
 
 from unidense_pl.data.images import read_image
@@ -112,6 +112,11 @@ def test_any_head_fits_any_backbone(family, head, grouped, tiny_vit, tiny_diffus
     shell.load_state_dict(network.state_dict(), assign=True)
     shell.recompute_activations(True)
     torch.testing.assert_close(run(shell), (output, gradients), rtol=1e-3, atol=1e-4)
+
+
+def test_a_vit_whose_checkpoint_could_not_be_rebuilt_is_refused_before_training(tmp_path):
+    with pytest.raises(UserError, match="departs from"):
+        MoEViTBackbone(save_tiny_vit(tmp_path / "vit", reg_tokens=2))
 
 
 def test_missing_weights_are_an_error_that_says_how_to_get_them(tmp_path, tiny_diffusion):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import timm
+import torch
 from timm.layers import Attention, Mlp
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
@@ -42,6 +43,7 @@ class MoEViTBackbone(Backbone):
         if blueprint is None:
             self.vit = _pretrained(source)
             self.blueprint: dict[str, Any] = _describe(self.vit)
+            _check_rebuildable(source, self.vit, self.blueprint)
         else:
             self.vit = _create(blueprint["architecture"], pretrained=False, **blueprint["sizes"])
             self.blueprint = blueprint
@@ -107,6 +109,15 @@ def _describe(vit: Any) -> dict[str, Any]:
     }
     config = vit.pretrained_cfg
     return {"architecture": config["architecture"], "sizes": sizes, **{k: list(config[k]) for k in ("mean", "std")}}
+
+
+def _check_rebuildable(source: str, vit: Any, blueprint: dict[str, Any]) -> None:
+    """Better now than after training, when its checkpoint would not load."""
+    with torch.device("meta"):
+        shell = _create(blueprint["architecture"], pretrained=False, **blueprint["sizes"])
+    ours, theirs = ({name: tensor.shape for name, tensor in model.state_dict().items()} for model in (shell, vit))
+    if ours != theirs:
+        raise UserError(f"{source!r} departs from timm's {blueprint['architecture']} in more than its sizes.")
 
 
 def _convert(block: Any, copies: int, slices: int, grouped: bool) -> MoEBlock:

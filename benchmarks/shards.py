@@ -1,6 +1,6 @@
 """Speed, disk and memory of `prepare` and of the loader, at one size of data and at ten times that.
 
-    python benchmarks/data.py [--views 128]
+    python benchmarks/shards.py [--views 128]
 
 The views are rendered at Taskonomy's 512 pixels, then roughened with noise until their files are about as large as
 real ones. A few are made, and linked under many names.
@@ -8,14 +8,12 @@ real ones. A few are made, and linked under many names.
 
 import argparse
 import io
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+from measure import run
 from PIL import Image
 
 from unidense_pl.data.rooms.labels import view_files
@@ -53,17 +51,6 @@ def plain_pillow(originals: Path) -> tuple[float, float]:
         Image.open(path).resize((256, 256), method).save(stream := io.BytesIO(), "PNG")
         size += stream.tell()
     return (time.perf_counter() - start) / (4 * DISTINCT_VIEWS), size / 1e6 / (4 * DISTINCT_VIEWS)
-
-
-def run(*arguments: object) -> tuple[float, float, str]:
-    """Wall seconds, the largest process's peak MiB, and the output."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"failed: {arguments}")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024, output
 
 
 def time_loader(shards: str) -> None:
