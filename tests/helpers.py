@@ -110,12 +110,12 @@ def read(data, request):
     return next(iter(loader({"train": data.open("train")}, data.size, lambda: iter([[request]]), 0)))[0]
 
 
-def fit(module, data, steps=1):
+def fit(module, data, steps=1, **options):
     """Returns the gradients that the last step applied."""
     gradients = {}
     module.on_before_optimizer_step = lambda _: gradients.update(
         {name: p.grad.clone() for name, p in module.named_parameters() if p.grad is not None}
     )
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    Trainer(accelerator="cpu", max_steps=steps, limit_val_batches=0, **quiet).fit(module, datamodule=data)
+    Trainer(accelerator="cpu", max_steps=steps, limit_val_batches=0, **quiet, **options).fit(module, datamodule=data)
     return gradients

@@ -69,14 +69,15 @@ def test_the_rate_warms_up_then_follows_a_cosine_over_the_manifests_epochs(tiny,
     assert [row["train/lr"] / 2e-3 for row in rows if "train/lr" in row] == pytest.approx(expected)
 
 
-def test_stage_2_starts_from_the_mean_router_and_keeps_only_what_it_trains(trained, shards):
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_stage_2_starts_from_the_mean_router_and_keeps_only_what_it_trains(precision, trained, shards):
     first, second = weights(trained / "pretrain/final.ckpt"), weights(trained / "meta/final.ckpt")
     module = MetaRouterModule(str(trained / "pretrain/final.ckpt"), recipe=Recipe(steps=2))
     base = [tensor for name, tensor in first.items() if name.startswith("routers.") and name.endswith("weights.1")]
     torch.testing.assert_close(module.meta.routers.weights[1].data, sum(base) / 8)
 
     before = snapshot(module)
-    fit(module, TaskonomyDataModule(str(shards), size=32, shots=3, episodes_per_update=1))
+    fit(module, TaskonomyDataModule(str(shards), size=32, shots=3, episodes_per_update=1), precision=precision)
     trained_names = changed(before, module.state_dict())
     assert trained_names == {name for name in before if name.startswith("meta.")}
     assert {name.split(".")[1] for name in trained_names} == {"routers", "encoder", "projections"}

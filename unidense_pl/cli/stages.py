@@ -217,7 +217,7 @@ class StageCLI(LightningCLI):
     def _build(self, folder: Path, settings: dict[str, Any], *callbacks: Any) -> Trainer:
         config = self.config
         try:
-            built: Namespace = self.parser.instantiate_classes(config)
+            built: Namespace = self.parser.instantiate(config)
         except ValueError as error:
             raise UserError(_gist(error)) from error
         self.model, self.datamodule = built.model, built.data

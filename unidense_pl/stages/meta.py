@@ -55,6 +55,7 @@ class MetaRouterModule(TrainingStage):
         adapted = learn_task(
             self.network, self.meta, task, images, labels, self.recipe, episode.number, self.data.micro_batch
         )
+        torch.clear_autocast_cache()  # casts made without gradients must not serve the query
 
         # Each router has its tuned value, while its gradient lands on the meta-router.
         routers = {
