@@ -202,7 +202,7 @@ class StageCLI(LightningCLI):
             if config.checkpoint is None:
                 options = [word for name in self.overlays for word in ("--config", name)]
                 options += ["--fold", str(config.fold)]
-                options += ["--name", config.name] if config.name != DEFAULT_NAME and not self.overlays else []
+                options += ["--name", config.name] if config.name != DEFAULT_NAME else []
                 options += ["--runs", config.runs] if config.runs != "runs" else []
                 names = [config.name, *filter(None, [config.parent])]
                 config.checkpoint = str(earlier_checkpoint(config.runs, names, config.fold, stage, shlex.join(options)))
