@@ -35,9 +35,14 @@ def test_stage_1_halves_its_loss_on_a_fixed_batch(narrow_unet_with_real_vae, sha
     assert losses[-1] < losses[0] / 2
 
 
-def test_stage_2_lowers_the_query_loss_of_fixed_episodes(shards, tmp_path):
+@pytest.mark.parametrize("family", ["vit", pytest.param("unet", marks=pytest.mark.slow)])
+def test_stage_2_lowers_the_query_loss_of_fixed_episodes(family, shards, tmp_path, request):
     options = "--data.shards", shards, "--runs", tmp_path, "--trainer.limit_val_batches=0"
-    cli("fit", "--config", "pretrain", "--config", "small", "--config", "smoke", *options)
+    if family == "vit":
+        cli("fit", "--config", "pretrain", "--config", "small", "--config", "smoke", *options)
+    else:
+        source = request.getfixturevalue("narrow_unet_with_real_vae")
+        cli("fit", "--config", "pretrain", "--config", "smoke", "--model.backbone.source", source, *options)
     module = MetaRouterModule(str(tmp_path / "smoke/fold1/pretrain/final.ckpt"), recipe=Recipe(steps=2))
     data = TaskonomyDataModule(str(shards), shots=3, queries=2, episodes_per_update=2)
     source = data._episode_source(data.open("train"))
@@ -46,7 +51,8 @@ def test_stage_2_lowers_the_query_loss_of_fixed_episodes(shards, tmp_path):
     module.on_train_batch_end = lambda *_: losses.append(module.step_report["loss"])
     fit(module, data, steps=8)
     print(f"query loss: {losses[0]:.4f} to {losses[-1]:.4f}")
-    assert losses[-1] < 0.95 * losses[0]
+    # A random UNet's features say little about the image, so its routers have little to gain.
+    assert losses[-1] < (0.95 if family == "vit" else 1) * losses[0]
 
 
 @pytest.mark.parametrize("name", ["normal", "segment_semantic"])
