@@ -44,8 +44,8 @@ def check_format(header: Any, kind: str, version: int, source: object) -> None:
     """Refuse a file that is not of this `kind`, or that a later release wrote."""
     if not isinstance(header, dict) or header.get("format") != kind:
         raise UserError(f"{source} is not a {kind} file.")
-    if header.get("version") != version:
+    if header.get("version") not in range(1, version + 1):
         raise UserError(
-            f"{source} has format version {header.get('version')}, and this release reads version {version}. "
+            f"{source} has format version {header.get('version')}, and this release reads up to {version}. "
             "Upgrade unidense-pl."
         )

@@ -1,4 +1,4 @@
-"""CPU-bound work on all cores."""
+"""Work on all cores, or beside the main thread."""
 
 import multiprocessing
 import os
@@ -6,7 +6,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -20,17 +20,25 @@ def cores() -> int:
 def parallel_map(work: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None) -> Iterator[Result]:
     """Results in order. Unlike `Executor.map` it reads only a few items ahead, so memory stays flat."""
     workers = workers or cores()
-    with ProcessPoolExecutor(workers, initializer=_follow_parent) as pool:
-        pending: deque[Future[Result]] = deque()
-        try:
-            for item in items:
-                pending.append(pool.submit(work, item))
-                if len(pending) > 4 * workers:
-                    yield pending.popleft().result()
-            while pending:
+    return _ahead(ProcessPoolExecutor(workers, initializer=_follow_parent), work, items, 4 * workers)
+
+
+def background_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Results in order, from a thread that works an item ahead of the caller. For reading and writing files."""
+    return _ahead(ThreadPoolExecutor(1), work, items, 1)
+
+
+def _ahead(pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], most: int) -> Iterator[Result]:
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > most:
                 yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _follow_parent() -> None:

@@ -4,8 +4,10 @@ Stage 2's inner loop, stage 3 and `adapt` all come through `learn_task`.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -57,10 +59,17 @@ class Adapted:
         return bind(self.start, self.tuned)
 
 
-def task_model(network: UniDense, meta: MetaRouters | None, channels: int, seed: int = 0) -> TaskModel:
-    """A model that awaits its readout and embedding. Without meta-routers it gets new, seeded routers."""
+@contextmanager
+def seeded_weights(seed: int) -> Iterator[None]:
+    """Layers built inside start from `seed`, and the caller's random numbers go on undisturbed."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        yield
+
+
+def task_model(network: UniDense, meta: MetaRouters | None, channels: int, seed: int = 0) -> TaskModel:
+    """A model that awaits its readout and embedding. Without meta-routers it gets new, seeded routers."""
+    with seeded_weights(seed):
         readout = network.head.readout(channels)
         if meta is None:
             model = TaskModel(network, RouterSet(network.backbone.gates), readout)
@@ -112,9 +121,9 @@ def learn_task(
 def _examples(model: TaskModel, inputs: Inputs, labels: Tensor, batch_size: int) -> Iterator[tuple[Features, Tensor]]:
     for start in range(0, len(labels), batch_size):
         rows = slice(start, start + batch_size)
-        (fine, coarse), _ = model.features(inputs.take(rows))
+        features, _ = model.features(inputs.take(rows))
         for index, truth in enumerate(labels[rows]):
-            yield Features(fine[index, None], None if coarse is None else coarse[index, None]), truth[None]
+            yield features.map(itemgetter(slice(index, index + 1))), truth[None]
 
 
 def _batches(count: int, batch_size: int, seed: int) -> Iterator[Tensor]:

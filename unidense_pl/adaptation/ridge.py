@@ -4,8 +4,8 @@ Shapes: P pixels, F inputs of the readout, C output channels. Moments are over t
 """
 
 import copy
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, partial, reduce
 
 import torch
 import torch.nn.functional as F
@@ -23,43 +23,79 @@ CALIBRATION_PIXELS = 65536
 BAND_PIXELS = 16384
 
 
+class Ridge:
+    """Normal equations that grow image by image, in folds of images, in memory that does not."""
+
+    def __init__(self, readout: Readout, task: Task, folds: int = FOLDS) -> None:
+        self.readout, self.task, self.fold_count = readout, task, folds
+        self.device = readout.fine.weight.device
+        self.folds: list[Tensor] = []
+        self.images = 0
+
+    def add(self, views: Sequence[Features], labels: Tensor) -> int | None:
+        """One image, seen in one or more ways. Returns its fold, unless it has no labelled pixel."""
+        weights = self.task.pixel_weights(labels)
+        if not weights.any():
+            return None
+        with full_precision(self.device):
+            targets = self.task.targets(labels)
+            pooled = (_pooled(targets, weights, view.fine.shape[-2:]) for view in views)
+            moments = reduce(torch.add, map(partial(_moments, kernel=self.readout.kernel), views, pooled))
+        fold, self.images = self.images % self.fold_count, self.images + 1
+        if fold == len(self.folds):
+            self.folds.append(torch.zeros_like(moments))
+        self.folds[fold] += moments
+        return fold
+
+    def solve(self) -> tuple[Readout, list[Readout]]:
+        """The readout for all images, and for each fold one that has not seen it, if there is another fold.
+
+        The penalty is the one that best predicts held-out images.
+        """
+        with full_precision(self.device):
+            total = reduce(torch.add, self.folds)
+            penalty, held_out = _cross_validate(total, self.folds, self.task.channels)
+            solutions = [_System(total, self.task.channels).solve(penalty), *held_out]
+        readouts = [copy.deepcopy(self.readout) for _ in solutions]
+        for readout, solution in zip(readouts, solutions, strict=True):
+            readout.assign(solution[:-1].T, solution[-1])
+        return readouts[0], readouts[1:]
+
+
 @torch.no_grad()
 def solve_readout(readout: Readout, task: Task, examples: Iterable[tuple[Features, Tensor]]) -> None:
-    """Set `readout` from examples of one image each, in memory that does not grow with their number.
-
-    The penalty is the one that best predicts held-out support images.
-    """
-    device = readout.fine.weight.device
-    folds: list[Tensor] = []
-    kept: list[tuple[Features, Tensor]] = []
-    usable = ((features, labels) for features, labels in examples if task.pixel_weights(labels).any())
-    for index, (features, labels) in enumerate(usable):
-        with full_precision(device):
-            moments = _moments(features, task.targets(labels), task.pixel_weights(labels), readout.kernel)
-        if index < FOLDS:
-            folds.append(moments)
-        else:
-            folds[index % FOLDS] += moments
-        if index < CALIBRATION_IMAGES and not isinstance(task, Values):
-            kept.append((features, labels))
-    if not folds:
+    """Set `readout` from examples of one image each, so that it gives values or logits."""
+    ridge, kept = Ridge(readout, task), []
+    for features, labels in examples:
+        fold = ridge.add([features], labels)
+        if fold is not None and len(kept) < CALIBRATION_IMAGES and not isinstance(task, Values):
+            kept.append((features, labels, fold))
+    if not ridge.images:
         for parameter in readout.parameters():
             parameter.zero_()
         return
 
-    with full_precision(device):
-        total = torch.stack(folds).sum(0)
-        penalty, held_out = _cross_validate(total, folds, task.channels)
-        solution = _System(total, task.channels).solve(penalty)
-        weight, bias = solution[:-1].T, solution[-1]
-        if kept:
-            scale, shift = _calibrate(readout, task, kept, held_out)
-            weight, bias = weight * scale, bias * scale + shift
-        readout.assign(weight, bias)
+    solved, held_out = ridge.solve()
+    readout.load_state_dict(solved.state_dict())
+    if kept:
+        with full_precision(ridge.device):
+            scale, shift = _calibrate(task, kept, held_out)
+        for parameter in readout.parameters():
+            parameter.mul_(scale)
+        readout.get_parameter("fine.bias").add_(shift)
 
 
-def _moments(features: Features, targets: Tensor, weights: Tensor, kernel: int) -> Tensor:
+def _pooled(targets: Tensor, weights: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """On the features' grid, as weighted means, with the image's total weight unchanged."""
+    if targets.shape[-2:] == size:
+        return targets, weights
+    total, weight = (F.adaptive_avg_pool2d(maps, (size[0], size[1])) for maps in (targets * weights, weights))
+    return total / weight.clamp_min(1e-12), weight * (weights.numel() / weight.numel())
+
+
+def _moments(features: Features, labels: tuple[Tensor, Tensor], kernel: int) -> Tensor:
     """The sum over one image's pixels of weight * outer(row, row), without ever upsampling the coarse features."""
+    targets, weights = labels
     fine, (height, width) = features.fine.float(), targets.shape[-2:]
     extra = torch.cat([torch.ones_like(weights), targets], 1)
     padded = F.pad(fine, [kernel // 2] * 4)
@@ -147,16 +183,13 @@ def _cross_validate(total: Tensor, folds: list[Tensor], channels: int) -> tuple[
 
 
 def _calibrate(
-    readout: Readout, task: Task, examples: list[tuple[Features, Tensor]], held_out: list[Tensor]
+    task: Task, examples: list[tuple[Features, Tensor, int]], held_out: list[Readout]
 ) -> tuple[Tensor, Tensor]:
     """A regression on one-hot targets gives no logits. Fit one scale and C biases by the task's own loss."""
-    scratch = copy.deepcopy(readout)
     outputs, truths = [], []
-    for index, (features, labels) in enumerate(examples):
-        solution = held_out[index % FOLDS]
-        scratch.assign(solution[:-1].T, solution[-1])
+    for features, labels, fold in examples:
         every = max(1, round((labels[0, 0].numel() * len(examples) / CALIBRATION_PIXELS) ** 0.5))
-        outputs.append(scratch(features)[..., ::every, ::every].flatten(2))
+        outputs.append(held_out[fold](features)[..., ::every, ::every].flatten(2))
         truths.append(labels[..., ::every, ::every].flatten(2))
     output, labels = torch.cat(outputs, 2)[..., None], torch.cat(truths, 2)[..., None]
 

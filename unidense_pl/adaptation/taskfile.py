@@ -11,7 +11,7 @@ from torch import Tensor
 from unidense_pl.errors import UserError
 from unidense_pl.files import check_format, write_bytes
 
-FORMAT, VERSION = "unidense-pl task", 1
+FORMAT, VERSION = "unidense-pl task", 2
 RECORD = "unidense"
 
 
@@ -22,9 +22,17 @@ def read_task(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         with safe_open(path, "pt") as file:
             record = json.loads((file.metadata() or {}).get(RECORD, "null"))
             check_format(record, FORMAT, VERSION, path)
-            return record, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, ValueError) as error:
         raise UserError(f"{path} is not a task file, or is damaged. `unidense-pl adapt` makes one.") from error
+    return _from_version_1(record, tensors) if record["version"] == 1 else (record, tensors)
+
+
+def _from_version_1(record: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """It saw each image once, whole, and had no refiner."""
+    size = record["size"]
+    plan = {"size": size, "views": [{"size": size}], "coarse": size, "grid": None}
+    return record | {"plan": plan, "ignore": None}, {f"model.{name}": tensor for name, tensor in tensors.items()}
 
 
 def check_replaceable(path: Path) -> None:

@@ -55,24 +55,43 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser.add_argument
 
+    def task_command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
+        add = command(name, run, summary)
+        add("task", type=_path, help="a file written by adapt")
+        add("--checkpoint", type=_path, help="where the task's checkpoint is, if it has moved")
+        return add
+
+    def labelled(add: Callable[..., object], folder: str) -> None:
+        add("--ignore", help="label values or colours that mean 'unlabelled', as 0,65535 or '#9B9B9B'")
+        add("--images", type=_path, help=f"the folder of images, if not {folder}/images")
+        add("--labels", type=_path, help=f"the folder of labels or the COCO file, if not {folder}/labels")
+
     side, seed = _between(16, 1024), _between(0, 2**32 - 1)
 
     add = command("adapt", _adapt, "learn a task from a folder of labelled images")
     add("support", type=_path, nargs="?", help="a folder that holds images/ and labels/")
     add("--out", type=_path, required=True, metavar="TASK", help="the task file to write")
-    add("--kind", choices=["classes", "values"], help="what the labels are (default: from their files)")
-    add("--ignore", help="label values or colours that mean 'unlabelled', as 0,65535 or '#9B9B9B'")
+    add("--kind", choices=["classes", "values", "normals"], help="what the labels are (default: from their files)")
+    labelled(add, "SUPPORT")
+    add("--validate", action="store_true", help="also estimate the score by holding out images; three times as slow")
+    add("--no-flip", dest="flip", action="store_false", help="never mirror, as for left and right classes")
+    add("--size", type=int, metavar="PIXELS", help="what the backbone sees; less is faster (default: from the data)")
     add("--checkpoint", type=_path, help="a stage 2 checkpoint (default: none, and a pretrained ViT)")
     add("--backbone", help="that ViT, as a timm name or local-dir:FOLDER (default: DINOv2-S)")
-    add("--images", type=_path, help="the folder of images, if not SUPPORT/images")
-    add("--labels", type=_path, help="the folder of labels, if not SUPPORT/labels")
     add("--seed", type=seed, default=0)
 
-    add = command("predict", _predict, "apply a task file to images")
-    add("task", type=_path, help="a file written by adapt")
+    add = task_command("predict", _predict, "apply a task file to images")
     add("images", type=_path, help="an image, or a folder of them")
     add("--out", type=_path, required=True, metavar="DIR", help="where the predictions go")
-    add("--checkpoint", type=_path, help="where the task's checkpoint is, if it has moved")
+    add("--probabilities", action="store_true", help="also write each class's probability, as pages of a TIFF")
+
+    add = task_command("evaluate", _evaluate, "score a task file on labelled images")
+    add("labelled", type=_path, nargs="?", help="a folder that holds images/ and labels/")
+    add("--out", type=_path, metavar="PAGE", help="the HTML page to write (default: TASK.html)")
+    labelled(add, "LABELLED")
+
+    add = task_command("export", _export, "turn a task file into an ONNX model")
+    add("--out", type=_path, required=True, metavar="MODEL.onnx")
 
     add = command("render", _render, "make synthetic rooms, in Taskonomy's own files and layout")
     add("--out", type=_path, required=True, metavar="RAW")
@@ -108,14 +127,12 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
 
 def _adapt(arguments: argparse.Namespace) -> None:
-    from unidense_pl.adaptation.predictor import adapt
+    from unidense_pl.adaptation.learning import adapt
     from unidense_pl.adaptation.taskfile import check_replaceable
 
     check_replaceable(arguments.out)
-    options = {
-        name: getattr(arguments, name)
-        for name in ("images", "labels", "kind", "ignore", "checkpoint", "backbone", "seed")
-    }
+    names = "images", "labels", "kind", "ignore", "checkpoint", "backbone", "flip", "size", "validate", "seed"
+    options = {name: getattr(arguments, name) for name in names}
     adapt(arguments.support, **options, report=partial(print, flush=True)).save(arguments.out)
     print(f"Wrote {arguments.out}. Next: unidense-pl predict {shlex.quote(str(arguments.out))} IMAGES --out DIR")
 
@@ -124,7 +141,24 @@ def _predict(arguments: argparse.Namespace) -> None:
     from unidense_pl.adaptation.predictor import load
     from unidense_pl.adaptation.writing import PREVIEWS, predict_folder
 
-    count, failures = predict_folder(load(arguments.task, arguments.checkpoint), arguments.images, arguments.out)
+    predictor = load(arguments.task, arguments.checkpoint)
+    count, failures = predict_folder(predictor, arguments.images, arguments.out, arguments.probabilities)
     print(f"Wrote {count} predictions to {arguments.out}, with pictures in {arguments.out / PREVIEWS}")
     if failures:
         raise UserError("\n".join([f"{len(failures)} images have no prediction:", *failures]))
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    from unidense_pl.adaptation.predictor import load
+
+    page = arguments.out or Path(f"{arguments.task}.html")
+    options = {name: getattr(arguments, name) for name in ("images", "labels", "ignore")}
+    print(load(arguments.task, arguments.checkpoint).evaluate(arguments.labelled, **options, page=page))
+    print(f"The worst and best images are in {page}")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from unidense_pl.adaptation.predictor import load
+
+    load(arguments.task, arguments.checkpoint).export(arguments.out)
+    print(f"Wrote {arguments.out}. It takes `image`, RGB of [height, width, 3], and gives `labels` at that size.")

@@ -12,6 +12,7 @@ from unidense_pl.data.images import Array
 Code = tuple[float, ...]  # one number, or a colour's three
 Counts = Counter[tuple[int, ...]]
 SMALL_IDS = 128  # grey masks that stay below this, but for one marker, hold ids, which no editor has blended
+STRAY_SHARE = 1e-3  # an id that is rarer than this, and comes in single pixels, is a slip
 NOISE = 48  # how far JPEG and resampling push a value
 
 
@@ -25,9 +26,11 @@ class Census:
         """The classes of 8-bit masks."""
         codes = [code for code, _ in self.counts.most_common()]
         grey = len(codes[0]) == 1
-        if grey and not lossy and sum(code[0] >= SMALL_IDS for code in codes) <= 1:
-            return codes
         joined = [code for code in codes if self.joined[code] > 0.7 * self.counts[code]]
+        if grey and not lossy and sum(code[0] >= SMALL_IDS for code in codes) <= 1:
+            few = STRAY_SHARE * self.counts.total()
+            meant = [code for code in codes if self.joined[code] > 0.2 * self.counts[code] or self.counts[code] > few]
+            return meant if len(meant) > 1 else codes  # otherwise the specks are what was marked
         if not lossy and len(codes) - len(joined) <= 4 + len(joined):
             return joined
 

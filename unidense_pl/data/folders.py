@@ -4,20 +4,31 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import NamedTuple, TypeVar
 
-from unidense_pl.data.images import IMAGE_SUFFIXES, LABEL_SUFFIXES
+from unidense_pl.data.images import IMAGE_SUFFIXES, LABEL_SUFFIXES, Picture
+from unidense_pl.data.polygons import Drawing, read_drawings
 from unidense_pl.errors import UserError
 
-ROLE = re.compile(r"[-_ .](image|img|rgb|colou?r|mask|label|annotation|gt|seg|depth)s?$", re.IGNORECASE)
+ROLE = re.compile(
+    r"[-_ .](image|img|rgb|colou?r|mask|label|annotation|gt|seg|segmentation|depth|normal)s?$", re.IGNORECASE
+)
+LABEL_FOLDERS = ("labels", "masks", "annotations")
+
+Pictures = str | Path | Sequence[Picture] | None  # a folder, or a list
+Item = TypeVar("Item")
 
 
 class Pairs(NamedTuple):
-    images: list[Path]
-    labels: list[Path]
-    unpaired: list[Path]
+    images: Sequence[Picture]
+    labels: Sequence[Picture | Drawing]
+    unpaired: Sequence[object] = ()
+
+    def left_out(self) -> str:
+        more = f", and {len(self.unpaired) - 100} more" if len(self.unpaired) > 100 else ""
+        return f"Left out, having no partner: {', '.join(map(str, self.unpaired[:100]))}{more}"
 
 
 def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
@@ -34,38 +45,76 @@ def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     return sorted(found)
 
 
-def find_pairs(support: Path, images: Path | None = None, labels: Path | None = None) -> Pairs:
-    images = images or support / "images"
-    labels = labels or next((support / n for n in ("labels", "masks") if (support / n).is_dir()), support / "labels")
-    for folder, option in ((images, "--images"), (labels, "--labels")):
-        if not folder.is_dir():
-            raise UserError(f"there is no folder {folder}. Put images/ and labels/ in {support}, or pass {option}.")
-    if images.resolve() == labels.resolve():
-        raise UserError(f"images and labels are both in {images}. Keep them in two folders.")
+def gather_pairs(folder: str | Path | None, images: Pictures, labels: Pictures) -> Pairs:
+    """Lists pair by position, and folders by name."""
+    if isinstance(images, str | Path | None) and isinstance(labels, str | Path | None):
+        paths = (None if path is None else Path(path).expanduser() for path in (images, labels))
+        return find_pairs(Path(folder or ".").expanduser(), *paths)
+    if isinstance(images, str | Path | None) or isinstance(labels, str | Path | None):
+        raise UserError("give images and labels both as folders or both as lists.")
+    if len(images) != len(labels) or not len(images):
+        raise UserError(f"got {len(images)} images and {len(labels)} labels. Give one or more pairs.")
+    return Pairs(images, labels)
 
-    left_images, left_labels = list_files(images, IMAGE_SUFFIXES), list_files(labels, LABEL_SUFFIXES)
-    pairs: dict[Path, Path] = {}
-    for loose in (False, True):  # equal names first, then names that differ by an ending such as _mask
-        by_image, by_label = _by_name(left_images, images, loose), _by_name(left_labels, labels, loose)
+
+def find_pairs(support: Path, images: Path | None = None, labels: Path | None = None) -> Pairs:
+    if images is None:
+        flat = not (support / "images").is_dir() and any(support.glob("*.json"))  # as labelling tools save them
+        images = support if flat else support / "images"
+    if not images.is_dir():
+        raise UserError(f"there is no folder {images}. Put images/ and labels/ in {support}, or pass --images.")
+    labels = labels or next((support / name for name in LABEL_FOLDERS if (support / name).is_dir()), None)
+    left_labels = _list_labels(support, images, labels)
+    left_images: dict[Path, PurePath] = {
+        path: path.relative_to(images) for path in list_files(images, IMAGE_SUFFIXES) if path not in left_labels
+    }
+
+    # Equal names first, then names that differ by an ending such as _mask. A COCO file may name other folders.
+    rules: list[Callable[[str], str]] = [str, lambda name: ROLE.sub("", name).casefold()]
+    if all(isinstance(label, Drawing) for label in left_labels):
+        rules.append(lambda name: name.rpartition("/")[2].casefold())
+    pairs: dict[Path, Path | Drawing] = {}
+    for rule in rules:
+        by_image, by_label = _by_name(left_images, rule), _by_name(left_labels, rule)
         for name in sorted(by_image.keys() & by_label.keys()):
             for rivals in (by_image[name], by_label[name]):
                 if len(rivals) > 1:
                     raise UserError(f"{rivals[0]} and {rivals[1]} would both pair as {name!r}. Rename or remove one.")
-            pairs[by_image[name][0]] = by_label[name][0]
-        used = set(pairs.values())
-        left_images, left_labels = [p for p in left_images if p not in pairs], [p for p in left_labels if p not in used]
+            image, label = by_image[name][0], by_label[name][0]
+            pairs[image] = label
+            del left_images[image], left_labels[label]
     if not pairs:
         raise UserError(
-            f"no image in {images} has a label of the same name in {labels}. "
+            f"no image in {images} has a label of the same name in {labels or support}. "
             "Name them alike, as images/a.jpg and labels/a.png."
         )
     ordered = sorted(pairs)
-    return Pairs(ordered, [pairs[image] for image in ordered], left_images + left_labels)
+    return Pairs(ordered, [pairs[image] for image in ordered], [*left_images, *left_labels])
 
 
-def _by_name(paths: list[Path], folder: Path, loose: bool) -> dict[str, list[Path]]:
+def _list_labels(support: Path, images: Path, labels: Path | None) -> dict[Path | Drawing, PurePath]:
+    """Label files, or failing those the drawings in JSON files, each with the name to pair it by."""
+    if labels is None:
+        places = [(images, list_files(images, {".json"})), (support, sorted(support.glob("[!.]*.json")))]
+    elif labels.is_file():
+        places = [(labels.parent, [labels])]
+    else:
+        if labels.resolve() != images.resolve() and (files := list_files(labels, LABEL_SUFFIXES)):
+            return {path: path.relative_to(labels) for path in files}
+        places = [(labels, list_files(labels, {".json"}))]
+    for folder, files in places:
+        if drawings := read_drawings(files, folder):
+            return {drawing: drawing.image for drawing in drawings}
+    if labels is not None and labels.resolve() == images.resolve():
+        raise UserError(f"images and labels are both in {images}. Keep them in two folders.")
+    raise UserError(
+        f"there are no label images, LabelMe files or COCO file at {labels or support / 'labels'}. "
+        f"Put images/ and labels/ in {support}, or pass --labels."
+    )
+
+
+def _by_name(names: Mapping[Item, PurePath], rule: Callable[[str], str]) -> dict[str, list[Item]]:
     named = defaultdict(list)
-    for path in paths:
-        name = unicodedata.normalize("NFC", path.relative_to(folder).with_suffix("").as_posix())
-        named[ROLE.sub("", name).casefold() if loose else name].append(path)
+    for item, name in names.items():
+        named[rule(unicodedata.normalize("NFC", name.with_suffix("").as_posix()))].append(item)
     return named

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import tifffile
@@ -29,6 +29,7 @@ class Label(NamedTuple):
     pixels: Array
     palette: list[int] | None = None  # if so, the pixels are its indices
     lossy: bool = False
+    names: dict[int, str] | None = None  # of the ids, if they were drawn from a labelling tool's shapes
 
 
 def name_of(picture: Picture) -> str:
@@ -41,12 +42,12 @@ def _reading(picture: Picture) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             yield
     except Image.DecompressionBombError as error:
-        raise _too_large(picture) from error
+        raise too_large(picture) from error
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         raise UserError(f"cannot read {name_of(picture)}: {error}. Replace or remove it.") from error
 
 
-def _too_large(picture: Picture) -> UserError:
+def too_large(picture: Picture) -> UserError:
     return UserError(f"{name_of(picture)} is over the limit of {MAX_PIXELS // 10**6} megapixels. Cut it into tiles.")
 
 
@@ -57,7 +58,7 @@ def _opened(picture: str | Path | Image.Image) -> Iterator[Image.Image]:
         return
     with Image.open(picture) as image:
         if image.width * image.height > MAX_PIXELS:
-            raise _too_large(picture)
+            raise too_large(picture)
         if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
             raise UserError(f"{picture} is a stack of several images. Save each as a file of its own.")
         yield image
@@ -132,7 +133,7 @@ def _with_channels(pixels: Array, picture: Picture) -> Array:
             f"{name_of(picture)} is {pixels.dtype} of shape {pixels.shape}, not numbers by height and width."
         )
     if pixels.shape[0] * pixels.shape[1] > MAX_PIXELS:
-        raise _too_large(picture)
+        raise too_large(picture)
     return np.atleast_3d(pixels).astype(pixels.dtype.newbyteorder("="), copy=False)
 
 
@@ -148,6 +149,12 @@ def encode_prediction(pixels: Array, suffix: str, palette: list[int] | None = No
         text.add_text("Software", PREDICTED_BY)
         image.save(stream, "PNG", pnginfo=text, compress_level=3)
     return stream.getvalue()
+
+
+def write_planes(stream: BinaryIO, planes: Iterator[Array], shape: tuple[int, int, int]) -> None:
+    """A float TIFF of `shape`, with a page for each plane, that never holds more than one in memory."""
+    options: dict[str, Any] = {"photometric": "minisblack", "software": PREDICTED_BY, "bigtiff": np.prod(shape) > 1e9}
+    tifffile.imwrite(stream, planes, shape=shape, dtype=np.float32, **options)
 
 
 def is_prediction(path: Path) -> bool:

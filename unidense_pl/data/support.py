@@ -1,7 +1,8 @@
-"""A user's labelled images as tensors at one working size."""
+"""A user's labelled images: all checked and understood at once, then read again one by one at any size."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import median
 
 import numpy as np
@@ -9,71 +10,124 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unidense_pl.data.census import Code
-from unidense_pl.data.encodings import Encoding, show, understand
+from unidense_pl.data.census import Code, distinct
+from unidense_pl.data.encodings import ClassEncoding, Encoding, show
+from unidense_pl.data.folders import Pairs
+from unidense_pl.data.forms import Form
 from unidense_pl.data.images import Array, Label, Picture, name_of, read_image, read_label
+from unidense_pl.data.polygons import Drawing
+from unidense_pl.data.understanding import understand
 from unidense_pl.errors import UserError
 
-MAX_SHOTS = 500
-KEPT_LABEL_PIXELS = 2**20  # larger labels are thinned as they are read, so memory does not grow with their size
+# Labels are understood from a sample, so that memory does not grow with their size or number.
+SAMPLE_PIXELS, ALL_SAMPLE_PIXELS = 2**20, 2**25
+RUN = 8  # the sample keeps this many neighbouring rows and columns together, so that thin lines stay lines
 
 
 @dataclass(frozen=True)
 class Support:
-    images: Tensor
-    labels: Tensor
+    images: Sequence[Picture]
+    labels: Sequence[Picture | Drawing]
+    form: Form
     encoding: Encoding
-    ignored: list[Code]
-    white: int | None  # the value of white in the 16-bit images, if there were any
+    ignore: list[Code] | None  # as the user named them
+    ignored: list[Code]  # in the labels' form
+    white: int | None  # the value of white in the 16-bit images, if there are any
+    shape: tuple[int, int]  # the images' typical height and width
+    unlabelled: float
+
+    def __len__(self) -> int:
+        return len(self.images)
 
     def describe(self) -> str:
         ignored = f" Ignoring {', '.join(map(show, self.ignored))}." if self.ignored else ""
-        unlabelled = self.labels[:, 0].isnan().float().mean()
-        return f"{len(self.images)} pairs; {self.encoding.describe()}.{ignored} Unlabelled pixels: {unlabelled:.1%}."
+        return f"{len(self)} pairs; {self.encoding.describe()}.{ignored} Unlabelled pixels: {self.unlabelled:.1%}."
+
+    def take(self, rows: Sequence[int]) -> "Support":
+        return replace(self, images=[self.images[row] for row in rows], labels=[self.labels[row] for row in rows])
+
+    def stored(self, index: int) -> Array:
+        """A whole label, in the user's own numbers."""
+        return self.form.conform(_read(self.labels[index]))
+
+    def image(self, index: int, size: Sequence[int]) -> Tensor:
+        return image_tensor(read_image(self.images[index]), size, self.white)
+
+    def label(self, index: int, size: Sequence[int]) -> Tensor:
+        """[1, channels, height, width], as the encoding's task takes it."""
+        encoded = self.encoding.encode(nearest(self.stored(index), size), self.ignored)
+        return torch.from_numpy(encoded).permute(2, 0, 1)[None]
+
+    @cached_property
+    def thickness(self) -> float:
+        """How thick the labels' thinner structures are, as a share of the image's side: twice area over outline."""
+        count = self.encoding.task.channels
+        mass, outline = np.zeros(count), np.zeros(count)
+        for index in range(0, len(self), -(-len(self) // 10)):
+            pixels = self.stored(index)
+            side = (pixels.shape[0] * pixels.shape[1]) ** 0.5
+            for lines in (pixels, pixels.swapaxes(0, 1)):  # some whole rows, then some whole columns
+                lines = self.encoding.encode(lines[:: len(lines) // 128 + 1], self.ignored)
+                pairs = np.stack([lines[:, 1:], lines[:, :-1]])
+                pairs = pairs[:, ~np.isnan(pairs).any((0, 3))]
+                if isinstance(self.encoding, ClassEncoding):
+                    numbers = pairs[..., 0].astype(int)
+                    mass += np.bincount(numbers[0], minlength=count) / side
+                    outline += np.bincount(numbers[:, numbers[0] != numbers[1]].ravel(), minlength=count)
+                elif pairs.size:
+                    mass += abs(pairs[0] - np.median(pairs[0], 0)).sum(0) / side
+                    outline += abs(pairs[0] - pairs[1]).sum(0)
+        edged = (outline > 0) & (mass > 0)
+        return float(np.quantile(mass[edged] / outline[edged], 0.25, method="lower")) if edged.any() else 1.0
 
 
-def read_support(
-    images: Sequence[Picture],
-    labels: Sequence[Picture],
-    kind: str | None,
-    ignore: list[Code] | None,
-    working_size: Callable[[Encoding, float], tuple[int, int]],
-) -> Support:
-    """`working_size` is given the encoding and the typical width over height."""
-    if len(images) != len(labels) or not 1 <= len(images) <= MAX_SHOTS:
-        raise UserError(f"got {len(images)} images and {len(labels)} labels; adapt takes 1 to {MAX_SHOTS} pairs.")
-    shapes, thinned = zip(*map(_read_thinned, labels), strict=True)
-    encoding, maps, ignored = understand(list(thinned), kind, ignore)
-    size = working_size(encoding, median(width / height for height, width in shapes))
-
-    resized, deep, brightest = [], [], 0
-    for image, label, (height, width) in zip(images, thinned, shapes, strict=True):
-        pixels = read_image(image)
+def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None) -> Support:
+    samples, shapes, brightest = [], [], []
+    for image, source in zip(pairs.images, pairs.labels, strict=True):
+        pixels, label = read_image(image), _read(source)
+        height, width = label.pixels.shape[:2]
         if abs(pixels.shape[1] * height - pixels.shape[0] * width) > max(*pixels.shape[:2], height, width):
             raise UserError(
                 f"{name_of(image)} is {pixels.shape[1]} x {pixels.shape[0]} and its label {label.name} is "
                 f"{width} x {height}. Give both the same shape and orientation."
             )
-        resized.append(image_tensor(pixels, size, white=65535))
-        deep.append(pixels.dtype == np.uint16)
-        brightest = max(brightest, int(pixels.max()) if deep[-1] else 0)
-    white = _white(brightest)
-    stacked = torch.cat(
-        [image * (65535 / white if is_deep else 1) for image, is_deep in zip(resized, deep, strict=True)]
-    )
-    truths = [F.interpolate(torch.from_numpy(m).permute(2, 0, 1)[None], size, mode="nearest-exact") for m in maps]
-    return Support(stacked, torch.cat(truths), encoding, ignored, white if any(deep) else None)
+        samples.append(_sample(label, min(SAMPLE_PIXELS, ALL_SAMPLE_PIXELS // len(pairs.images))))
+        shapes.append(pixels.shape[:2])
+        if pixels.dtype == np.uint16:
+            brightest.append(int(pixels.max()))
+
+    form = Form.of(samples)
+    ignored = [code for named in ignore or () for code in form.stored(named)]
+    encoding = understand(samples, form, kind, None if ignore is None else ignored)
+    unlabelled = np.mean([np.isnan(encoding.encode(form.conform(s)[::3, ::3], ignored)).mean() for s in samples])
+    side, stretch = median((h * w) ** 0.5 for h, w in shapes), median(w / h for h, w in shapes) ** 0.5
+    shape = max(1, round(side / stretch)), max(1, round(side * stretch))
+    white = _white(max(brightest)) if brightest else None
+    return Support(pairs.images, pairs.labels, form, encoding, ignore, ignored, white, shape, float(unlabelled))
 
 
-def _read_thinned(picture: Picture) -> tuple[tuple[int, int], Label]:
-    label = read_label(picture)
-    height, width = label.pixels.shape[:2]
-    scale = min(1, (KEPT_LABEL_PIXELS / (height * width)) ** 0.5)
-    rows, columns = (
-        ((np.arange(kept) + 0.5) * side / kept).astype(int)
-        for side, kept in ((side, max(1, round(side * scale))) for side in (height, width))
-    )
-    return (height, width), label._replace(pixels=label.pixels[rows[:, None], columns])
+def _read(source: Picture | Drawing) -> Label:
+    return source.draw() if isinstance(source, Drawing) else read_label(source)
+
+
+def _sample(label: Label, most: int) -> Label:
+    """About `most` of its pixels, which include every id or colour of a mask, however rare."""
+    pixels = label.pixels
+    every = (pixels.shape[0] * pixels.shape[1] / most) ** 0.5
+    if every <= 1:
+        return label
+    rows, columns = (np.arange(side) // RUN % every < 1 for side in pixels.shape[:2])
+    changes = np.argwhere((pixels[:, 1:] != pixels[:, :-1]).any(2)) if pixels.shape[2] in (1, 3) else np.zeros((0, 2))
+    if 0 < len(changes) <= SAMPLE_PIXELS:
+        _, kinds, _ = distinct(np.nan_to_num(pixels[changes[:, 0], changes[:, 1] + 1][None]).astype(np.int64))
+        for row, column in changes[np.unique(kinds, return_index=True)[1]] if kinds.max() < 256 else ():
+            rows[row : row + 2 * RUN] = columns[max(0, column - RUN) : column + 2 * RUN] = True
+    return label._replace(pixels=pixels[rows][:, columns])
+
+
+def nearest(pixels: Array, size: Sequence[int]) -> Array:
+    rows, columns = (((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(pixels.shape, size))  # noqa: B905
+    return pixels[rows[:, None], columns]
 
 
 def _white(brightest: int) -> int:
@@ -88,4 +142,4 @@ def image_tensor(pixels: Array, size: Sequence[int], white: int | None) -> Tenso
         F.interpolate(torch.from_numpy(channel.astype(np.float32))[None, None], size, mode="bilinear", antialias=True)
         for channel in pixels.transpose(2, 0, 1)
     ]
-    return (torch.cat(channels, 1) / top).clamp(0, 1)
+    return torch.cat(channels, 1).div_(top).clamp_(0, 1)

@@ -140,3 +140,17 @@ class LightHead(Head):
 
     def readout(self, channels: int) -> Readout:
         return Readout(channels, self.fine_width, kernel=1, coarse_width=self.coarse_width)
+
+
+class BareHead(Head):
+    """No layers: the readout sees the backbone's maps on their own grid. For a backbone that no stage has trained."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.arguments, self.width = {}, sum(backbone.widths)
+
+    def forward(self, maps: Sequence[Tensor], images: Tensor) -> Features:
+        return Features(torch.cat(list(maps), 1))
+
+    def readout(self, channels: int) -> Readout:
+        return Readout(channels, self.width, kernel=1)

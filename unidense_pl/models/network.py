@@ -7,14 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from unidense_pl.models.backbone import Backbone
-from unidense_pl.models.heads import Head, LightHead, VAEDecoderHead
+from unidense_pl.models.heads import BareHead, Head, LightHead, VAEDecoderHead
 from unidense_pl.models.readout import Features, Readout
 from unidense_pl.models.unet import MoEUNetBackbone
-from unidense_pl.models.vit import MoEViTBackbone
+from unidense_pl.models.vit import MoEViTBackbone, ViTBackbone
 from unidense_pl.moe.router import Router, RouterSet, Usage
 
 # The only classes that a checkpoint can name, so that opening one imports no code.
-PARTS: dict[str, Any] = {part.__name__: part for part in (MoEUNetBackbone, MoEViTBackbone, VAEDecoderHead, LightHead)}
+PARTS: dict[str, Any] = {
+    part.__name__: part for part in (MoEUNetBackbone, MoEViTBackbone, ViTBackbone, VAEDecoderHead, LightHead, BareHead)
+}
 
 
 class Inputs(NamedTuple):

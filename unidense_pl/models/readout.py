@@ -1,5 +1,6 @@
 """A task's own last layer, and the features that it reads."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,11 @@ from unidense_pl.models.backbone import resize
 
 
 class Features(NamedTuple):
-    fine: Tensor  # at the image's resolution
+    fine: Tensor  # at the output's resolution
     coarse: Tensor | None = None  # on the backbone's grid
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Features":
+        return Features(change(self.fine), None if self.coarse is None else change(self.coarse))
 
 
 class Readout(nn.Module):

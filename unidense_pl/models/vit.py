@@ -1,4 +1,4 @@
-"""A timm vision transformer as a mixture of experts: the paper's UniDense-ViT."""
+"""A timm vision transformer, as it is or as a mixture of experts: the paper's UniDense-ViT."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,30 +16,23 @@ from unidense_pl.moe.layers import MoEBlock
 from unidense_pl.moe.router import Router, Usage
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
-TAPS = 4
+EVEN_DEPTHS = 3, 6, 9, 12
 
 
-class MoEViTBackbone(Backbone):
-    """A pretrained timm ViT with every second block converted to experts.
+class ViTBackbone(Backbone):
+    """A pretrained timm ViT as it is, with no experts.
 
     Args:
         source: A timm model name, or `local-dir:FOLDER` for one saved on disk.
-        copies: Experts made from each attention head and from each slice of an MLP.
-        slices: Pieces that an MLP is cut into, which is its top k.
-        grouped: Route among the copies of each piece, which keeps the pretrained function. False is the paper's G = 1.
+        depths: The blocks whose output it gives, in twelfths of its depth.
         blueprint: Set when a checkpoint is loaded; leave it out.
     """
 
     def __init__(
-        self,
-        source: str = DINOV2_SMALL,
-        copies: int = 3,
-        slices: int = 4,
-        grouped: bool = True,
-        blueprint: dict[str, Any] | None = None,
+        self, source: str = DINOV2_SMALL, depths: Sequence[int] = EVEN_DEPTHS, blueprint: dict[str, Any] | None = None
     ) -> None:
         super().__init__()
-        self.arguments = {"source": source, "copies": copies, "slices": slices, "grouped": grouped}
+        self.arguments = {"source": source, "depths": list(depths)}
         if blueprint is None:
             self.vit = _pretrained(source)
             self.blueprint: dict[str, Any] = _describe(self.vit)
@@ -47,11 +40,7 @@ class MoEViTBackbone(Backbone):
         else:
             self.vit = _create(blueprint["architecture"], pretrained=False, **blueprint["sizes"])
             self.blueprint = blueprint
-
-        blocks = self.vit.blocks
-        for index in range(1, len(blocks), 2):
-            blocks[index] = _convert(blocks[index], copies, slices, grouped)
-        self.taps = sorted({-(-len(blocks) * tap // TAPS) - 1 for tap in range(1, TAPS + 1)})
+        self.taps = sorted({-(-len(self.vit.blocks) * depth // 12) - 1 for depth in depths})
         self.widths = [self.vit.embed_dim] * len(self.taps)
         self.stride = self.vit.patch_embed.patch_size[0]
 
@@ -70,6 +59,32 @@ class MoEViTBackbone(Backbone):
                 grid = self.vit.norm(tokens[:, self.vit.num_prefix_tokens :]).view(patches.shape)
                 maps.append(grid.permute(0, 3, 1, 2))
         return maps[::-1], usage
+
+
+class MoEViTBackbone(ViTBackbone):
+    """A pretrained timm ViT with every second block converted to experts.
+
+    Args:
+        source: A timm model name, or `local-dir:FOLDER` for one saved on disk.
+        copies: Experts made from each attention head and from each slice of an MLP.
+        slices: Pieces that an MLP is cut into, which is its top k.
+        grouped: Route among the copies of each piece, which keeps the pretrained function. False is the paper's G = 1.
+        blueprint: Set when a checkpoint is loaded; leave it out.
+    """
+
+    def __init__(
+        self,
+        source: str = DINOV2_SMALL,
+        copies: int = 3,
+        slices: int = 4,
+        grouped: bool = True,
+        blueprint: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(source, EVEN_DEPTHS, blueprint)
+        self.arguments = {"source": source, "copies": copies, "slices": slices, "grouped": grouped}
+        blocks = self.vit.blocks
+        for index in range(1, len(blocks), 2):
+            blocks[index] = _convert(blocks[index], copies, slices, grouped)
 
 
 def _create(name: str, **options: Any) -> Any:

@@ -16,8 +16,10 @@ class Dispatch:
     """Moves rows between the order of tokens and the order of experts. Every slot is kept."""
 
     def __init__(self, choice: Choice) -> None:
+        self.groups = len(choice.usage.probability)
         self.top_k = choice.experts.shape[1]
-        self.experts, self.slots = choice.experts.flatten().sort(stable=True)
+        chosen = choice.experts.flatten()
+        self.experts, self.slots = chosen.sort() if torch.compiler.is_exporting() else chosen.sort(stable=True)
         self.tokens = self.slots // self.top_k
         self.places = torch.empty_like(self.slots).scatter_(
             0, self.slots, torch.arange(len(self.slots), device=self.slots.device)
@@ -49,11 +51,22 @@ class GroupedLinear(nn.Module):
 
     def forward(self, rows: Tensor, dispatch: Dispatch) -> Tensor:
         dtype = compute_dtype(rows)  # grouped_mm ignores autocast
-        output = F.grouped_mm(rows.to(dtype), self.weight.to(dtype).mT, offs=dispatch.ends)
+        if torch.compiler.is_exporting():
+            output = self._by_every_expert(rows, dispatch)
+        else:
+            output = F.grouped_mm(rows.to(dtype), self.weight.to(dtype).mT, offs=dispatch.ends)
         if self.bias is None:
             return output
         # Gathered before the cast, so that the gradient's sum over thousands of rows is not taken in bf16.
         return output + self.bias.index_select(0, dispatch.experts).to(dtype)
+
+    def _by_every_expert(self, rows: Tensor, dispatch: Dispatch) -> Tensor:
+        """ONNX has no grouped product. Groups have equally many rows: apply all of a group's experts, and keep one."""
+        experts, outputs, inputs = self.weight.shape
+        every = rows.view(dispatch.groups, -1, inputs) @ self.weight.view(dispatch.groups, -1, inputs).mT
+        members = experts // dispatch.groups
+        chosen = torch.arange(len(rows), device=rows.device) * members + dispatch.experts % members
+        return every.reshape(-1, outputs).index_select(0, chosen)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

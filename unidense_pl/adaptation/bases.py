@@ -1,0 +1,66 @@
+"""The weights that a user's task builds on: a stage 2 checkpoint, or a pretrained ViT."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unidense_pl.adaptation.fewshot import Recipe
+from unidense_pl.checkpoints import Checkpoint, digest
+from unidense_pl.data.encodings import ClassEncoding, Encoding
+from unidense_pl.errors import UserError
+from unidense_pl.models.heads import BareHead
+from unidense_pl.models.meta import MetaRouters
+from unidense_pl.models.network import UniDense
+from unidense_pl.models.vit import DINOV2_SMALL, ViTBackbone
+
+VALUE_DEPTHS = 8, 10, 11, 12
+CLASS_DEPTHS = 2, *VALUE_DEPTHS  # an early block still holds colour and texture
+
+
+@dataclass(frozen=True)
+class Base:
+    network: UniDense
+    meta: MetaRouters | None
+    identity: dict[str, Any]  # name and sha256; without a checkpoint, the architecture too
+    recipe: Recipe = Recipe(steps=0)
+    trained_size: int = 0
+
+    @classmethod
+    def chosen(cls, checkpoint: str | Path | None, backbone: str | None, encoding: Encoding) -> "Base":
+        if checkpoint is not None:
+            return cls._from_checkpoint(checkpoint)
+        # Before stage 1 an expert's copies would be identical, and routers would have nothing to choose between.
+        vit = ViTBackbone(
+            backbone or DINOV2_SMALL, CLASS_DEPTHS if isinstance(encoding, ClassEncoding) else VALUE_DEPTHS
+        )
+        return cls._pretrained(UniDense(vit, BareHead(vit)))
+
+    @classmethod
+    def recorded(cls, wanted: dict[str, Any], checkpoint: str | Path | None, task: str | Path) -> "Base":
+        """The base with the identity that a task file holds. `checkpoint` says where it is now."""
+        if checkpoint is None and "architecture" in wanted:
+            base = cls._pretrained(UniDense.pretrained(wanted["architecture"]))
+        elif checkpoint is None and not Path(wanted["name"]).is_file():
+            raise UserError(
+                f"{task} builds on {wanted['name']}, which is not there. Say where it is with --checkpoint."
+            )
+        else:
+            base = cls._from_checkpoint(checkpoint or wanted["name"])
+        if base.identity["sha256"] != wanted["sha256"]:
+            raise UserError(
+                f"{task} builds on other weights than {base.identity['name']}: it needs {wanted['name']} with the "
+                f"sha256 {wanted['sha256'][:12]}. Use those, or adapt again."
+            )
+        return base
+
+    @classmethod
+    def _from_checkpoint(cls, path: str | Path) -> "Base":
+        checkpoint = Checkpoint.open(path, "meta")
+        network, header = checkpoint.network(), checkpoint.header
+        identity = {"name": str(checkpoint.path.absolute()), "sha256": header["sha256"]}
+        return cls(network, checkpoint.meta_routers(network), identity, Recipe(**header["recipe"]), header["size"])
+
+    @classmethod
+    def _pretrained(cls, network: UniDense) -> "Base":
+        name, sha256 = network.backbone.arguments["source"], digest(network.backbone.state_dict())
+        return cls(network, None, {"name": name, "sha256": sha256, "architecture": network.architecture()})

@@ -1,0 +1,101 @@
+"""`evaluate`: a predictor's scores on labelled images, and a page that shows its worst and best."""
+
+import base64
+import io
+from bisect import insort
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jinja2 import Template
+from PIL import Image
+from torch import Tensor
+
+from unidense_pl.adaptation.painting import class_colours, paint, paint_errors, thumbnail
+from unidense_pl.adaptation.predictor import Predictor
+from unidense_pl.adaptation.scoring import Scorer, Scores, figure, scorer
+from unidense_pl.data.encodings import ClassEncoding, show
+from unidense_pl.data.folders import Pairs
+from unidense_pl.data.images import Array, read_image
+from unidense_pl.data.support import nearest, read_support
+from unidense_pl.data.understanding import Ignore, parse_ignore
+from unidense_pl.errors import UserError
+from unidense_pl.files import write_bytes
+from unidense_pl.parallel import background_map
+from unidense_pl.progress import progress
+
+SHOWN, SIDE = 6, 384
+SIGNATURE = b'<!doctype html>\n<meta name="generator" content="unidense-pl evaluate">'
+
+
+class Case(NamedTuple):
+    error: float
+    name: str
+    image: Array
+    expected: Array
+    decided: Array
+
+
+def evaluate(predictor: Predictor, pairs: Pairs, ignore: Ignore | None, page: Path | None, verbose: bool) -> Scores:
+    if page is not None and page.exists():
+        with page.open("rb") as stream:
+            if stream.read(len(SIGNATURE)) != SIGNATURE:
+                raise UserError(f"{page} exists and is not an earlier evaluation. Choose another name with --out.")
+    labelled = read_support(
+        pairs, predictor.encoding.kind, predictor.ignore if ignore is None else parse_ignore(ignore)
+    )
+    tally = scorer(predictor.encoding, labelled)
+
+    def read(index: int) -> tuple[Tensor, Array]:
+        return predictor.prepare(read_image(labelled.images[index])), labelled.stored(index)
+
+    cases: list[Case] = []  # the best and the worst so far, in order
+    bar = progress(background_map(read, range(len(labelled))), "scoring", len(labelled), disable=not verbose)
+    for index, (prepared, stored) in enumerate(bar):
+        decided = predictor.decide(predictor.output(prepared), stored.shape[:2])
+        error = tally.add(decided, stored)
+        if error is not None and page is not None:
+            source, image = labelled.images[index], thumbnail(prepared, stored.shape[:2], SIDE)
+            name = str(source) if isinstance(source, str | Path) else f"image {index}"
+            expected, decided = tally.expected(nearest(stored, image.shape[:2])), nearest(decided, image.shape[:2])
+            insort(cases, Case(error, name, image, expected, decided), key=lambda case: case.error)
+            del cases[SHOWN:-SHOWN]
+
+    scores = tally.scores()
+    if page is not None:
+        write_bytes(page, SIGNATURE + _page(predictor, tally, cases).encode(errors="replace"))
+    return scores
+
+
+def _page(predictor: Predictor, tally: Scorer, cases: list[Case]) -> str:
+    encoding, errors = predictor.encoding, [tally.errors(case.decided, case.expected) for case in cases]
+    classes = isinstance(encoding, ClassEncoding)
+    red = 1.0 if classes else 3 * max(float(np.median([case.error for case in cases])), 1e-12)
+    rows = [
+        {
+            "name": case.name,
+            "error": figure(case.error),
+            "pictures": {
+                "Image": _embedded(case.image),
+                "Label": _embedded(paint(encoding, case.expected, case.image)),
+                "Prediction": _embedded(paint(encoding, case.decided, case.image)),
+                "Error": _embedded(paint_errors(error, red, case.image)),
+            },
+        }
+        for case, error in zip(cases, errors, strict=True)
+    ]
+    template = Template(files(__package__).joinpath("evaluation.html").read_text("utf-8"), autoescape=True)
+    return template.render(
+        scores=tally.scores(),
+        measure=tally.measure,
+        colours=[show(c) for c in class_colours(encoding).tolist()] if isinstance(encoding, ClassEncoding) else [],
+        red=None if classes else figure(red),
+        sections={"Worst": rows[len(rows) // 2 :][::-1], "Best": rows[: len(rows) // 2]},
+    )
+
+
+def _embedded(pixels: Array) -> str:
+    stream = io.BytesIO()
+    Image.fromarray(pixels).save(stream, "JPEG", quality=90, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"

@@ -1,0 +1,72 @@
+"""`export`: a predictor as one ONNX graph, from an image's pixels to labels at its size."""
+
+import copy
+import json
+import logging
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+import onnx
+import torch
+import torch.nn.functional as F
+from google.protobuf.message import DecodeError
+from torch import Tensor, nn
+
+from unidense_pl.adaptation.predictor import Predictor
+from unidense_pl.data.encodings import ClassEncoding
+from unidense_pl.errors import UserError
+from unidense_pl.files import write_bytes
+
+PRODUCER = "unidense-pl"
+MOST_BYTES = 2**31 - 2**26  # of weights: a protobuf holds 2 GiB
+
+
+class Pipeline(nn.Module):
+    """`Predictor.predict` on tensors."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.viewer = copy.deepcopy(predictor.viewer).cpu().requires_grad_(False)
+        self.encoding, self.white = predictor.encoding, predictor.white or 255
+
+    def forward(self, image: Tensor) -> Tensor:
+        pixels = image.float().permute(2, 0, 1)[None] / self.white
+        output = self.viewer(F.interpolate(pixels, self.viewer.plan.size, mode="bilinear", antialias=True).clamp(0, 1))
+        if isinstance(self.encoding, ClassEncoding):
+            numbers = F.interpolate(output, image.shape[:2], mode="bilinear")[0].argmax(0)
+            return torch.from_numpy(self.encoding.table)[numbers].squeeze(2)
+        scaled = F.interpolate(self.encoding.task.decode(output), image.shape[:2], mode="bilinear")
+        return self.encoding.units(scaled[0].permute(1, 2, 0)).to(getattr(torch, self.encoding.dtype)).squeeze(2)
+
+
+def export(predictor: Predictor, path: Path) -> None:
+    if path.exists() and not _is_ours(path):
+        raise UserError(f"{path} exists and is not an earlier export. Choose another name with --out.")
+    if sum(tensor.nbytes for tensor in predictor.viewer.state_dict().values()) > MOST_BYTES:
+        raise UserError("this task's base has over 2 GB of weights, more than one ONNX file holds. Use a ViT base.")
+    example = torch.zeros(97, 131, 3, dtype=torch.uint16 if predictor.white else torch.uint8)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            Pipeline(predictor).eval(),
+            (example,),
+            input_names=["image"],
+            output_names=["labels"],
+            dynamic_shapes={"image": {0: "height", 1: "width"}},
+            opset_version=18,
+            verbose=False,
+        )
+    assert program is not None
+    program.model.producer_name = PRODUCER
+    program.model.metadata_props["encoding"] = json.dumps(asdict(predictor.encoding))
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    write_bytes(path, program.model_proto.SerializeToString())
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return onnx.load_model(path, "protobuf", load_external_data=False).producer_name == PRODUCER
+    except DecodeError:
+        return False

@@ -1,0 +1,146 @@
+"""`adapt`: from a user's labelled images to a predictor."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from unidense_pl.adaptation.bases import Base
+from unidense_pl.adaptation.fewshot import learn_task, task_model
+from unidense_pl.adaptation.planning import make_plan, sized
+from unidense_pl.adaptation.predictor import Predictor
+from unidense_pl.adaptation.refining import train_refiner
+from unidense_pl.adaptation.ridge import Ridge
+from unidense_pl.adaptation.scoring import Scores, scorer
+from unidense_pl.data.encodings import KINDS, ClassEncoding, Kind
+from unidense_pl.data.folders import Pictures, gather_pairs
+from unidense_pl.data.support import Support, read_support
+from unidense_pl.data.understanding import Ignore, parse_ignore
+from unidense_pl.errors import UserError
+from unidense_pl.hardware import best_device, best_precision
+from unidense_pl.models.network import TaskModel
+from unidense_pl.models.readout import Features
+from unidense_pl.models.viewing import Plan, Viewer
+from unidense_pl.parallel import background_map
+from unidense_pl.progress import progress
+
+MAX_SHOTS = 500
+SIZES = range(64, 2049)
+RIDGE_FOLDS, VALIDATION_FOLDS = 5, 3
+KEPT_BYTES, KEPT_IMAGES = 2**30, 64  # of features, for the refiner
+STEP_SIDE, STEP_PIXELS = 224, 4 * 224**2  # in one router step, which bounds its time and memory
+
+
+def adapt(
+    support: str | Path | None = None,
+    *,
+    images: Pictures = None,
+    labels: Pictures = None,
+    kind: Kind | None = None,
+    ignore: Ignore | None = None,
+    checkpoint: str | Path | None = None,
+    backbone: str | None = None,
+    flip: bool = True,
+    size: int | None = None,
+    validate: bool = False,
+    seed: int = 0,
+    report: Callable[[str], None] | None = print,
+) -> Predictor:
+    """Learn a task from labelled images.
+
+    Args:
+        support: A folder that holds `images/` and `labels/`.
+        images: Another folder of images; or a list of paths, Pillow images or arrays.
+        labels: The same for labels, or a COCO file. Lists pair by position, and folders by name.
+        kind: What the labels are. By default this follows from them where that is clear.
+        ignore: Values, or colours as `"#RRGGBB"`, that mean "unlabelled". NaN always does.
+        checkpoint: A stage 2 checkpoint. Without one, the base is a pretrained ViT.
+        backbone: That ViT, as a timm name or `local-dir:FOLDER`. By default DINOv2-S.
+        flip: False if a mirror would change the labels, as for left and right hands.
+        size: The backbone sees the area of this many pixels squared. Less is faster and coarser.
+        validate: Also estimate the score by holding out support images, as the predictor's `validation`.
+        seed: The same input and seed give the same predictor.
+        report: Is told what was understood, before any training. None also hides progress.
+    """
+    say = report or (lambda _: None)
+    if kind not in (None, *KINDS):
+        raise UserError(f"kind is {kind!r}, and must be one of {', '.join(KINDS)}.")
+    if size is not None and size not in SIZES:
+        raise UserError(f"size is {size!r}, and must be from {SIZES[0]} to {SIZES[-1]}.")
+    if checkpoint is not None and backbone is not None:
+        raise UserError("a checkpoint brings its own backbone. Give one of the two.")
+    pairs = gather_pairs(support, images, labels)
+    if pairs.unpaired:
+        say(pairs.left_out())
+    if not 1 + validate <= len(pairs.images) <= MAX_SHOTS:
+        raise UserError(f"got {len(pairs.images)} pairs; adapt takes 1 to {MAX_SHOTS}, and 2 or more to validate.")
+    examples = read_support(pairs, kind, parse_ignore(ignore))
+    say(examples.describe())
+    if isinstance(examples.encoding, ClassEncoding) and len(examples.encoding.codes) < 2:
+        raise UserError(
+            f"the labels hold only the class {examples.encoding.titles[0]}, and a task needs 2 or more. "
+            "Check the files and --ignore."
+        )
+
+    base, flip = Base.chosen(checkpoint, backbone, examples.encoding), flip and examples.encoding.flippable
+    plan = make_plan(base, examples, flip, size)
+    fit = partial(_fit, base=base, plan=plan, flip=flip, seed=seed, verbose=report is not None)
+    predictor = fit(examples)
+    if validate:
+        predictor.validation = _validate(examples, fit)
+        say(f"Estimated on support images that were held out in turn:\n{predictor.validation}")
+    return predictor
+
+
+@torch.no_grad()
+def _fit(support: Support, base: Base, plan: Plan, flip: bool, seed: int, verbose: bool) -> Predictor:
+    device, task = best_device(), support.encoding.task
+    label_size = 2 * plan.coarse[0], 2 * plan.coarse[1]
+    pairs = background_map(lambda n: (support.image(n, plan.size), support.label(n, label_size)), range(len(support)))
+    with best_precision(device):
+        viewer = Viewer(_routed(support, base, seed, verbose), plan).eval()
+        ridge = Ridge(viewer.model.readout, task, RIDGE_FOLDS)
+        kept: dict[int, tuple[int, list[Features]]] = {}  # evenly spread over the set
+        for index, (image, label) in enumerate(progress(pairs, "looking", len(support), disable=not verbose)):
+            seen = viewer.look(image.to(device))
+            fold = ridge.add(seen, label.to(device))
+            each = sum(2 * maps.numel() for features in seen for maps in features if maps is not None)
+            every = -(-len(support) // max(1, min(KEPT_IMAGES, KEPT_BYTES // each)))
+            if fold is not None and len(kept) * every <= index:
+                kept[index] = fold, [features.map(torch.Tensor.bfloat16) for features in seen]
+        if not kept:
+            raise UserError("too few pixels have a label to learn from. Label more of them, or more images.")
+        viewer.model.readout, readouts = ridge.solve()
+        held_out = {index: viewer.read(readouts[fold], seen) for index, (fold, seen) in kept.items()}
+        del kept, ridge
+        viewer.refiner = train_refiner(support, held_out, plan, flip, seed, verbose)
+    return Predictor(viewer, base.identity, support.encoding, support.white, support.ignore)
+
+
+def _routed(support: Support, base: Base, seed: int, verbose: bool) -> TaskModel:
+    """With a checkpoint, the task's embedding and routers. They are learned on small images, and serve any size."""
+    device, task = best_device(), support.encoding.task
+    if base.meta is None:
+        return task_model(base.network.to(device), None, task.channels, seed)
+    size = sized(support, max(base.trained_size, STEP_SIDE), base.network.backbone.stride)
+    images, labels = (
+        torch.cat([read(index, size) for index in range(len(support))]).to(device)
+        for read in (support.image, support.label)
+    )
+    recipe = replace(base.recipe, batch_size=min(10, max(1, round(STEP_PIXELS / (size[0] * size[1])))))
+    network, meta = base.network.to(device), base.meta.to(device)
+    return learn_task(network, meta, task, images, labels, recipe, seed, verbose=verbose).model()
+
+
+def _validate(support: Support, fit: Callable[[Support], Predictor]) -> Scores:
+    """Learn all over again without each third of the images; from 30 images on, without one third only."""
+    tally, everything = scorer(support.encoding, support), range(len(support))
+    for fold in range(1 if len(support) >= 30 else min(VALIDATION_FOLDS, len(support))):
+        held = everything[fold::VALIDATION_FOLDS]
+        predictor = fit(support.take([index for index in everything if index not in held]))
+        for index in held:
+            stored = support.stored(index)
+            tally.add(predictor.decided(support.images[index], stored.shape[:2]), stored)
+    return tally.scores()

@@ -1,0 +1,76 @@
+"""One form for a set of label files that were saved in several: palette indices, colours, or grey."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from unidense_pl.data.census import Code
+from unidense_pl.data.encodings import show
+from unidense_pl.data.images import Array, Label
+from unidense_pl.errors import UserError
+
+
+@dataclass(frozen=True)
+class Form:
+    channels: int
+    palette: list[int] | None = None  # if so, labels are its indices
+
+    @classmethod
+    def of(cls, labels: Sequence[Label]) -> "Form":
+        """Indices if every file gives them the same colours; otherwise colours, or one channel if all are grey."""
+        if all(label.palette is not None for label in labels):
+            used = {
+                (int(index), *palette_table(label.palette)[index].tolist())
+                for label in labels
+                for index in np.unique(label.pixels)
+            }
+            grey = all(red == green == blue for _, red, green, blue in used)
+            if not grey and len(used) == len({entry[0] for entry in used}) == len({entry[1:] for entry in used}):
+                merged = palette_table(labels[0].palette)
+                for index, *colour in used:
+                    merged[index] = colour
+                return cls(1, merged.ravel().tolist())
+
+        maps = [_without_palette(label) for label in labels]
+        if all(pixels.shape[2] == 1 or (pixels.shape[2] == 3 and _is_grey(pixels)) for pixels in maps):
+            return cls(1)
+        widest = max(range(len(maps)), key=lambda index: maps[index].shape[2])
+        channels = maps[widest].shape[2]
+        for label, pixels in zip(labels, maps, strict=True):
+            if pixels.shape[2] != channels and pixels.any():
+                raise UserError(
+                    f"{label.name} has {pixels.shape[2]} channel(s) and {labels[widest].name} has {channels}. "
+                    "Save all labels in the same way."
+                )
+        return cls(channels)
+
+    def conform(self, label: Label) -> Array:
+        if self.palette is not None:
+            return label.pixels
+        pixels = _without_palette(label)
+        kept = pixels[..., : self.channels if pixels.shape[2] >= self.channels else 1]
+        return np.broadcast_to(kept, (*pixels.shape[:2], self.channels))
+
+    def stored(self, code: Code) -> list[Code]:
+        """A value or colour that the user named, as labels of this form hold it."""
+        if len(code) == 1:
+            return [code * self.channels]
+        if self.palette is not None:
+            return [(float(index),) for index in np.flatnonzero((palette_table(self.palette) == code).all(1))]
+        if self.channels != 3 and len(set(code)) > 1:
+            raise UserError(f"--ignore names the colour {show(code)}, but the labels are not in colour. Give a number.")
+        return [code if self.channels == 3 else code[:1] * self.channels]
+
+
+def palette_table(palette: list[int] | None) -> Array:
+    return np.array([*(palette or ()), *[0] * 768][:768], np.uint8).reshape(256, 3)
+
+
+def _without_palette(label: Label) -> Array:
+    pixels = label.pixels if label.palette is None else palette_table(label.palette)[label.pixels[..., 0]]
+    return pixels.astype(np.uint8) if pixels.dtype == bool else pixels
+
+
+def _is_grey(pixels: Array) -> bool:
+    return all(np.array_equal(pixels[..., 0], pixels[..., other], equal_nan=True) for other in (1, 2))

@@ -1,0 +1,99 @@
+"""From a readout's blocky maps to maps that follow the image: an edge-aware filter, then a small U-Net.
+
+Images here are standardised, and have twice the height and width of the maps beside them.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unidense_pl.models.backbone import resize
+
+STRIDE = 4  # of the U-Net's deepest level; the maps' sides are multiples of it
+REACH = 32  # no output depends on cells further away
+BAND_CELLS = 2**19  # in one pass, which bounds the memory for large images
+COLOUR_DEVIATION = 0.15
+LOGIT_SCALE = 6.0  # from a regression on one-hot targets to logits, roughly
+
+
+def follow_edges(maps: Tensor, image: Tensor) -> Tensor:
+    """Two passes of a joint bilateral filter: each cell takes the mean of those near it that have its colour."""
+    image, (height, width) = F.interpolate(image, maps.shape[-2:], mode="bilinear", antialias=True), maps.shape[-2:]
+
+    def neighbours(x: Tensor) -> list[Tensor]:
+        padded = F.pad(x, [4] * 4, mode="replicate")
+        return [padded[..., y : y + height, x : x + width] for y in range(0, 9, 2) for x in range(0, 9, 2)]
+
+    distances = torch.cat([(other - image).square().mean(1, keepdim=True) for other in neighbours(image)], 1)
+    weights = (distances * (-0.5 / COLOUR_DEVIATION**2)).softmax(1).split(1, 1)
+    for _ in range(2):
+        others, maps = neighbours(maps.contiguous()), torch.zeros_like(maps, memory_format=torch.contiguous_format)
+        for weight, other in zip(weights, others, strict=True):
+            maps.addcmul_(weight, other)
+    return maps
+
+
+def _layer(inputs: int, outputs: int, halve: bool = False) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3 + halve, 1 + halve, 1), nn.LeakyReLU(0.1, inplace=True))
+
+
+class Refiner(nn.Module):
+    """Adds a correction, at first zero, to `channels` maps. It has no norm layer, so bands join without a seam.
+
+    Args:
+        channels: Of the maps.
+        logits: Whether they are scores for classes, rather than values in [0, 1].
+    """
+
+    mean: Tensor
+    deviation: Tensor
+    trust: Tensor  # how much of the correction is applied
+
+    def __init__(self, channels: int, logits: bool) -> None:
+        super().__init__()
+        self.scale, self.step = (LOGIT_SCALE, 1.0) if logits else (1.0, 0.25)
+        self.guess = nn.Conv2d(channels, 16, 1)
+        self.body = nn.ModuleDict(
+            {
+                "stem": _layer(6, 16, halve=True),
+                "fine": _layer(16, 16),
+                "middle": nn.Sequential(_layer(16, 32, halve=True), _layer(32, 32)),
+                "deep": nn.Sequential(_layer(32, 48, halve=True), _layer(48, 48), nn.Conv2d(48, 32, 1)),
+                "rising": nn.Sequential(_layer(32, 32), nn.Conv2d(32, 16, 1)),
+                "last": _layer(16, 16),
+            }
+        )
+        self.correction = nn.Conv2d(16, channels, 1)
+        self.gain = nn.Parameter(torch.zeros(()))
+        for name, parameter in self.named_parameters():
+            if parameter.ndim > 1 and not name.startswith("correction"):
+                nn.init.kaiming_normal_(parameter, 0.5)
+            else:
+                nn.init.zeros_(parameter)
+        self.register_buffer("mean", torch.zeros(3, 1, 1))
+        self.register_buffer("deviation", torch.ones(()))
+        self.register_buffer("trust", torch.ones(()))
+
+    def standardise(self, image: Tensor) -> Tensor:
+        return (image - self.mean) / self.deviation
+
+    def forward(self, image: Tensor, maps: Tensor) -> Tensor:
+        contrast = image - resize(F.avg_pool2d(image, 2 * STRIDE), image.shape[-2:])
+        pixels = torch.cat([image, 3 * contrast], 1).contiguous(memory_format=torch.channels_last)
+        fine = self.body["fine"](self.body["stem"](pixels) + self.guess(3 * maps))
+        middle = self.body["middle"](fine)
+        middle = self.body["rising"](middle + resize(self.body["deep"](middle), middle.shape[-2:]))
+        correction = self.correction(self.body["last"](fine + resize(middle, fine.shape[-2:]))).float()
+        gain = 1 + self.trust * ((3 * self.gain).exp() - 1)
+        return maps * (self.scale * gain) + correction * (self.step * self.trust)
+
+    def whole(self, image: Tensor, maps: Tensor) -> Tensor:
+        """For an image of any size, and maps as the readout gives them."""
+        image, height, width = self.standardise(image), image.shape[-2] // 2, image.shape[-1] // 2
+        maps = resize(follow_edges(maps, image), (height, width))
+        rows, bands = max(REACH, BAND_CELLS // width // STRIDE * STRIDE), []
+        for top in range(0, height, rows):
+            start, end = max(0, top - REACH), top + rows + REACH
+            refined = self(image[..., 2 * start : 2 * end, :], maps[..., start:end, :])
+            bands.append(refined[..., top - start : top - start + rows, :])
+        return torch.cat(bands, 2)
