@@ -6,9 +6,9 @@ import tifffile
 import torch
 from PIL import Image, ImageDraw
 
-from unidense_pl.data.encodings import parse_ignore
-from unidense_pl.data.folders import find_pairs
+from unidense_pl.data.folders import Pairs, find_pairs
 from unidense_pl.data.support import read_support
+from unidense_pl.data.understanding import parse_ignore
 from unidense_pl.errors import UserError
 
 SIZE = 60, 80
@@ -31,13 +31,22 @@ def paletted(ids, colours=COLOURS):
 
 
 def read(labels, kind=None, ignore=None, images=None):
-    codes = None if ignore is None else parse_ignore(ignore)
-    return read_support(images or [PHOTO] * len(labels), labels, kind, codes, lambda *_: SIZE)
+    return read_support(Pairs(images or [PHOTO] * len(labels), labels), kind, parse_ignore(ignore))
+
+
+def numbers(support, index=0):
+    """A label's first channel, as it is learned."""
+    return support.label(index, SIZE)[0, 0].numpy()
 
 
 def saved(tmp_path, picture, name="a.png", **options):
     (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(tmp_path / name, **options)
     return tmp_path / name
+
+
+def deep_colour(tmp_path, pixels):
+    tifffile.imwrite(tmp_path / "a.tif", pixels, photometric="rgb")
+    return tmp_path / "a.tif"
 
 
 @pytest.mark.parametrize(
@@ -55,25 +64,41 @@ def saved(tmp_path, picture, name="a.png", **options):
 )
 def test_masks_become_class_numbers_and_come_back_in_their_own_codes(picture, codes, tmp_path):
     support = read([saved(tmp_path, picture)])
-    assert np.array_equal(support.labels[0, 0], mask())
-    assert support.encoding.decode(np.arange(3)[:, None]).tolist() == codes
+    assert np.array_equal(numbers(support), mask())
+    assert support.encoding.table.tolist() == codes
 
 
-@pytest.mark.parametrize("form", ["0/255", "1-bit", "alpha", "smooth", "jpeg", "strays"])
+@pytest.mark.parametrize("form", ["0/1", "0/255", "1-bit", "alpha", "smooth", "jpeg", "strays"])
 def test_binary_masks_have_two_classes_however_they_were_saved(form, tmp_path):
     clean = (mask() > 0).astype(np.uint8) * 255
     strays = clean.copy()
     strays[0, ::9] = np.arange(9) + 3
     strays[25, 10:30:5] = 254, 250, 200, 254
     picture = {
+        "0/1": clean // 255,
         "1-bit": Image.fromarray(clean).convert("1"),
         "alpha": np.dstack([np.zeros((*SIZE, 3), np.uint8), clean]),
         "smooth": Image.fromarray((mask(4) > 0).astype(np.uint8) * 255).resize(SIZE[::-1], Image.Resampling.LANCZOS),
         "strays": strays,
     }.get(form, clean)
     support = read([saved(tmp_path, picture, "a.jpg" if form == "jpeg" else "a.png")], "classes")
-    assert support.encoding.codes == [[0], [255]]
-    assert (support.labels[0, 0].numpy() == clean / 255).mean() >= (0.97 if form == "smooth" else 1)
+    assert support.encoding.codes == [[0], [1 if form == "0/1" else 255]]
+    assert (numbers(support) == clean / 255).mean() >= (0.97 if form == "smooth" else 1)
+
+
+def test_stray_ids_and_an_empty_mask_add_no_class():
+    strays = mask().copy()
+    strays[0, 0], strays[30, 60] = 9, 3
+    support = read([strays, mask() * 0])
+    assert support.encoding.codes == [[0], [1], [2]]
+    assert not numbers(support, 1).any()
+    assert read([COLOURS[mask()], mask() * 0]).encoding.codes == COLOURS[[0, 2, 1]].tolist()
+
+
+def test_a_tiny_class_in_a_large_mask_is_found():
+    large = mask(30).copy()
+    large[1001:1006, 37:42] = 7
+    assert read([large]).encoding.codes == [[0], [1], [2], [7]]
 
 
 @pytest.mark.parametrize("colour", [(255,), (200, 30, 30)])
@@ -91,8 +116,8 @@ def test_palette_and_rgb_files_mix_and_colours_can_be_ignored(tmp_path):
     for files in (labels, labels[:1]):
         support = read(files, ignore="#C81E1E")
         assert len(support.encoding.codes) == 2
-        assert np.array_equal(support.labels[:, 0].isnan(), np.stack([mask() == 1] * len(files)))
-    assert read(labels).labels[0].equal(read(labels).labels[1])
+        assert all(np.array_equal(np.isnan(numbers(support, n)), mask() == 1) for n in range(len(files)))
+    assert np.array_equal(numbers(read(labels), 0), numbers(read(labels), 1))
 
 
 @pytest.mark.parametrize("form", ["png", "tif", "npy", "deep colour"])
@@ -101,13 +126,37 @@ def test_values_keep_their_precision_and_holes(form, tmp_path):
     if form == "npy":
         np.save(path := tmp_path / "a.npy", np.where(holed, DEPTH, np.nan))
     elif form == "deep colour":
-        tifffile.imwrite(path := tmp_path / "a.tif", np.dstack([holed] * 3))
+        path = deep_colour(tmp_path, np.dstack([holed] * 3))
     else:
         path = saved(tmp_path, holed.astype(np.float32) if form == "tif" else holed, f"a.{form}")
     support = read([path], "values", "0")
-    labels = support.labels[0].permute(1, 2, 0)
+    labels = support.label(0, SIZE)[0].permute(1, 2, 0)
     assert np.array_equal(labels[..., 0].isnan(), mask() == 1)
-    assert np.allclose(support.encoding.decode(labels.nan_to_num().numpy())[..., 0][holed > 0], DEPTH[holed > 0])
+    assert np.allclose(support.encoding.units(labels).numpy()[..., 0][holed > 0], DEPTH[holed > 0])
+
+
+def test_8_bit_values_and_several_channels_come_back_as_they_were(tmp_path):
+    several = np.dstack([DEPTH * -0.5, PHOTO, mask(), DEPTH + 0.25]).astype(np.float32)
+    np.save(tmp_path / "a.npy", several)
+    for path, values in ((tmp_path / "a.npy", several), (saved(tmp_path, PHOTO), PHOTO[..., None])):
+        support = read([path], "values", "none")
+        assert np.allclose(support.encoding.units(support.label(0, SIZE)[0].permute(1, 2, 0)), values, atol=1e-3)
+        assert support.encoding.flippable == (values.shape[2] == 1)
+
+
+@pytest.mark.parametrize("form", ["8-bit", "16-bit", "signed floats", "floats from 0 to 1"])
+def test_normals_are_recognised_in_any_scale_with_their_holes(form):
+    vectors = np.random.default_rng(0).normal(size=(*SIZE, 3))
+    vectors = vectors / np.linalg.norm(vectors, axis=2, keepdims=True) * (mask() != 1)[..., None]
+    stored = {
+        "8-bit": (127.5 * (vectors + 1)).round().astype(np.uint8),
+        "16-bit": (32767.5 * (vectors + 1)).round().astype(np.uint16),
+        "signed floats": vectors,
+    }.get(form, (vectors + 1) / 2)
+    support = read([stored])
+    assert support.encoding.kind == "normals" and not support.encoding.flippable
+    expected = np.where((mask() == 1)[..., None], np.nan, (vectors + 1) / 2)
+    np.testing.assert_allclose(support.label(0, SIZE)[0].permute(1, 2, 0), expected, atol=0.003)
 
 
 @pytest.mark.parametrize(
@@ -122,16 +171,20 @@ def test_a_hole_marker_is_never_learned_in_silence(label, marker):
     kind = "classes" if marker == 255 else "values"
     with pytest.raises(UserError, match=f"--ignore={marker} "):
         read([label], kind)
-    assert np.array_equal(read([label], kind, str(marker)).labels[0, 0].isnan(), label == marker)
-    assert not read([label], kind, "none").labels.isnan().any()
+    assert np.array_equal(np.isnan(numbers(read([label], kind, str(marker)))), label == marker)
+    assert not np.isnan(numbers(read([label], kind, "none"))).any()
 
 
-@pytest.mark.parametrize("form", ["bmp", "rgba", "cmyk", "16-bit", "12-bit", "rotated"])
+@pytest.mark.parametrize("form", ["grey", "jpeg", "bmp", "webp", "rgba", "cmyk", "16-bit", "deep", "12-bit", "rotated"])
 def test_images_read_alike(form, tmp_path):
     photo = np.where(mask() == 2, 255, PHOTO).astype(np.uint8)
     image, exif = Image.fromarray(photo), Image.Exif()
     exif[0x0112] = 6
     path = {
+        "grey": lambda: saved(tmp_path, image),
+        "jpeg": lambda: saved(tmp_path, image, "a.jpg", quality=100),
+        "webp": lambda: saved(tmp_path, image, "a.webp", lossless=True),
+        "deep": lambda: deep_colour(tmp_path, np.dstack([photo.astype(np.uint16) * 257] * 3)),
         "bmp": lambda: saved(tmp_path, image.convert("RGB"), "a.bmp"),
         "rgba": lambda: saved(tmp_path, image.convert("RGBA")),
         "cmyk": lambda: saved(tmp_path, image.convert("CMYK"), "a.tif"),
@@ -140,14 +193,17 @@ def test_images_read_alike(form, tmp_path):
         "rotated": lambda: saved(tmp_path, image.rotate(90, expand=True), exif=exif),
     }[form]()
     expected = torch.from_numpy(photo / np.float32(255)).expand(1, 3, -1, -1)
-    torch.testing.assert_close(read([mask()], images=[path]).images, expected, atol=0.005, rtol=0)
+    torch.testing.assert_close(
+        read([mask()], images=[path]).image(0, SIZE), expected, atol=0.02 if form == "jpeg" else 0.005, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
     ("labels", "kind", "message"),
     [
         ([mask().T], None, "same shape"),
-        ([mask() * 0], None, "needs 2"),
+        ([mask() // 2, mask() // 2 * 255], None, "with 1 and .* with 255"),
+        ([COLOURS[mask()]], "normals", "not unit vectors"),
         ([DEPTH / 7], "classes", "whole numbers"),
         ([DEPTH + np.arange(80, dtype=np.uint16)], "classes", "--kind values"),
         ([(DEPTH // 40).astype(np.uint8)], None, "--kind classes or --kind values"),

@@ -1,4 +1,4 @@
-"""The sizes at which a user's task works, fitted to its images and labels. A "side" is that of a square of equal area."""
+"""The sizes at which a user's task works, fitted to its files. A "side" is that of a square of equal area."""
 
 from unidense_pl.adaptation.bases import Base
 from unidense_pl.data.encodings import ClassEncoding

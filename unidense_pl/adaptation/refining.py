@@ -23,14 +23,19 @@ CROP, BATCH = 48, 8
 PASSES, LEAST_STEPS, MOST_STEPS = 8, 50, 600
 ADAM_RATE, MUON_RATE = 3e-3, 0.02
 ZOOM, STRETCH, TURN = 0.35, 0.175, 0.2  # the most, as logarithms and in radians
-CLASS_TRUST = 0.6  # the readout errs in other places than the refiner, so a mixture beats both
+USUAL_TRUST = 0.6  # the readout errs in other places than the refiner, so a mixture beats both
+TRUSTS = {0.0: 0.9, USUAL_TRUST: 1.0, 1.0: 1.0}  # each with a factor on its error: a small gain on few images is luck
+JUDGED_BATCHES = 16
+
+Batch = tuple[Tensor, Tensor, Tensor]  # images, the readout's maps, labels
 
 
 def train_refiner(
     support: Support, held_out: Mapping[int, Tensor], plan: Plan, flip: bool, seed: int, verbose: bool
 ) -> Refiner:
     """`held_out` has the readout's maps for some of the support images, by their index."""
-    assert plan.grid is not None
+    grid = plan.grid
+    assert grid is not None
     task, device = support.encoding.task, next(iter(held_out.values())).device
     classes, generator = isinstance(task, Classes), torch.Generator().manual_seed(seed)
     with seeded_weights(seed):
@@ -38,38 +43,40 @@ def train_refiner(
     small = torch.cat([support.image(index, plan.coarse) for index in held_out])
     refiner.mean, refiner.deviation = small.mean((0, 2, 3))[:, None, None], small.std().clamp_min(0.01)
     small = refiner.standardise(small).to(device)
-    maps = [follow_edges(held, image[None]) for held, image in zip(held_out.values(), small, strict=True)]
+    maps = {n: follow_edges(held, image[None]) for (n, held), image in zip(held_out.items(), small, strict=True)}
 
-    steps = min(max(PASSES * len(maps) * math.prod(plan.grid) // (BATCH * CROP**2), LEAST_STEPS), MOST_STEPS)
-    sources, centres = _centres(support, list(held_out), maps, steps * BATCH, generator)
-    frames = _frames(centres, plan.grid, classes, flip, generator)
-    image_crops, label_crops = _cut(support, list(held_out), sources, frames, plan.grid)
-
-    def batches() -> Iterator[list[tuple[Tensor, Tensor, Tensor]]]:
+    def batches(indices: list[int], count: int) -> Iterator[Batch]:
+        sources, centres = _centres(support, indices, [maps[n] for n in indices], count * BATCH, generator)
+        frames = _frames(centres, grid, classes, flip, generator)
+        image_crops, label_crops = _cut(support, indices, sources, frames, grid)
         for rows in torch.arange(len(sources)).split(BATCH):
             images = refiner.standardise(image_crops[rows].to(device, torch.float32))
-            guesses = [_sample(maps[sources[row]], frames[row, None].to(device), CROP) for row in rows.tolist()]
+            guesses = [_sample(maps[indices[sources[row]]], frames[row, None].to(device), CROP) for row in rows]
             images = _disturb(images, generator) if classes else images  # values may depend on brightness
-            yield [(images, torch.cat(guesses), label_crops[rows].to(device))]
+            yield images, torch.cat(guesses), label_crops[rows].to(device)
 
-    def loss(twin: Refiner, batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+    def loss(twin: Refiner, batch: Batch) -> Tensor:
         images, guesses, labels = batch
         output = twin(images, guesses).contiguous()
         return task.loss(output, labels).mean() + (_dice(task, output, labels) if classes else 0)
 
+    # For values such as depth it would only learn the support images by heart, so some are kept back to judge it.
+    judges = [] if classes else list(maps)[1::3]
+    pupils = [index for index in maps if index not in judges]
+    steps = min(max(PASSES * len(pupils) * math.prod(grid) // (BATCH * CROP**2), LEAST_STEPS), MOST_STEPS)
     refiner.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    with progress(batches(), "refining", steps, disable=not verbose) as bar:
-        tuned = tune(refiner, iter(bar), loss, [Phase(steps, {"": ADAM_RATE}, muon={"body": MUON_RATE})])
+    with progress(batches(pupils, steps), "refining", steps, disable=not verbose) as bar:
+        tuned = tune(refiner, zip(bar), loss, [Phase(steps, {"": ADAM_RATE}, muon={"body": MUON_RATE})])
     refiner.load_state_dict(refiner.state_dict() | tuned)
 
-    if classes:
-        refiner.trust.fill_(CLASS_TRUST)
-    else:
-        # A small gain on its own crops is mostly memory of them, and a large one is a rule that holds elsewhere.
-        some = [batch for (batch,), _ in zip(batches(), range(16), strict=False)]
-        before = sum(float(task.loss(guesses, labels).mean()) for _, guesses, labels in some)
-        after = sum(float(loss(refiner, batch)) for batch in some)
-        refiner.trust.fill_(min(max(2 * (1 - after / (before + 1e-9)), 0), 1))
+    trust = 0.0 if plan.views[0].blurred else USUAL_TRUST
+    if judges:
+        unseen, errors = list(batches(judges, JUDGED_BATCHES)), {}
+        for share, handicap in TRUSTS.items():
+            refiner.trust.fill_(share)
+            errors[share] = handicap * sum(float(loss(refiner, batch)) for batch in unseen)
+        trust = min(errors, key=errors.__getitem__)
+    refiner.trust.fill_(trust)
     return refiner
 
 
@@ -85,8 +92,8 @@ def _centres(
         numbers = labels[:, 0].nan_to_num().long()
         totals = numbers[known].bincount(minlength=task.channels)
         chances += known / totals.clamp_min(1)[numbers] / totals.count_nonzero()
-        totals = sum(held.clamp_min(0).pow(3).sum((2, 3), keepdim=True) for held in maps) + 1
-        predicted = torch.cat([(held.clamp_min(0).pow(3) / totals).mean(1, keepdim=True) for held in maps]).cpu()
+        mass = sum(held.clamp_min(0).pow(3).sum((2, 3), keepdim=True) for held in maps) + 1
+        predicted = torch.cat([(held.clamp_min(0).pow(3) / mass).mean(1, keepdim=True) for held in maps]).cpu()
         predicted = resize(predicted, size)[:, 0] * known
         chances += predicted / predicted.sum().clamp_min(1e-9)
     cumulative = chances.flatten().double().cumsum(0)
@@ -136,7 +143,7 @@ def _sample(maps: Tensor, frames: Tensor, side: int, mode: str = "bilinear") -> 
 
 
 def _disturb(images: Tensor, generator: torch.Generator) -> Tensor:
-    """Another crop's texture, and new contrast, brightness and tint, so that it learns shapes rather than these images."""
+    """Another crop's texture, and new contrast, brightness and tint, so that it learns shapes, not these images."""
     count, other = len(images), images.roll(1, 0)
     blend = 0.3 * torch.rand(count, 1, 1, 1, generator=generator).to(images.device)
     contrast, brightness, tint = torch.randn(count, 5, 1, 1, generator=generator).to(images.device).split([1, 1, 3], 1)

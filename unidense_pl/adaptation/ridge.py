@@ -65,7 +65,8 @@ class Ridge:
 @torch.no_grad()
 def solve_readout(readout: Readout, task: Task, examples: Iterable[tuple[Features, Tensor]]) -> None:
     """Set `readout` from examples of one image each, so that it gives values or logits."""
-    ridge, kept = Ridge(readout, task), []
+    ridge = Ridge(readout, task)
+    kept: list[tuple[Features, Tensor, int]] = []
     for features, labels in examples:
         fold = ridge.add([features], labels)
         if fold is not None and len(kept) < CALIBRATION_IMAGES and not isinstance(task, Values):

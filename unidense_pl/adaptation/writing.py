@@ -62,7 +62,7 @@ def _write(predictor: Predictor, job: Job, output: Tensor) -> None:
 
 
 def _plan(images: Path, out: Path, outputs: dict[str, str]) -> dict[Path, list[Path]]:
-    """Each image's file in each of the `outputs`, which are folders and suffixes, all checked before the first is written."""
+    """Each image's file for each folder and suffix of `outputs`. All are checked before the first is written."""
     if not images.exists():
         raise UserError(f"there is no image or folder at {images}.")
     root, sources = (images, list_files(images, IMAGE_SUFFIXES)) if images.is_dir() else (images.parent, [images])

@@ -63,7 +63,7 @@ def take_census(maps: list[Array], ignore: Sequence[Code]) -> Census:
     census = Census()
     for pixels in maps:
         values, inverse, totals = distinct(pixels)
-        padded, (height, width) = np.pad(inverse, 1, mode="edge"), inverse.shape
+        padded, (height, width) = np.pad(inverse, 1, constant_values=-1), inverse.shape
         alike = np.sum([padded[y : y + height, x : x + width] == inverse for y in range(3) for x in range(3)], 0)
         joined, solid = (np.bincount(inverse[alike >= least], minlength=len(values)) for least in (3, 9))
         for index in np.flatnonzero(known_pixels(values[None], ignore)[0]):

@@ -117,8 +117,9 @@ def _sample(label: Label, most: int) -> Label:
     if every <= 1:
         return label
     rows, columns = (np.arange(side) // RUN % every < 1 for side in pixels.shape[:2])
-    changes = np.argwhere((pixels[:, 1:] != pixels[:, :-1]).any(2)) if pixels.shape[2] in (1, 3) else np.zeros((0, 2))
-    if 0 < len(changes) <= SAMPLE_PIXELS:
+    changed = (pixels[:, 1:] != pixels[:, :-1]).any(2)
+    if pixels.shape[2] in (1, 3) and 0 < changed.sum() <= SAMPLE_PIXELS:
+        changes = np.argwhere(changed)
         _, kinds, _ = distinct(np.nan_to_num(pixels[changes[:, 0], changes[:, 1] + 1][None]).astype(np.int64))
         for row, column in changes[np.unique(kinds, return_index=True)[1]] if kinds.max() < 256 else ():
             rows[row : row + 2 * RUN] = columns[max(0, column - RUN) : column + 2 * RUN] = True

@@ -137,11 +137,11 @@ def _classes(labels: list[Label], maps: list[Array], ignore: list[Code], form: F
 
 
 def _check_one_foreground(labels: list[Label], maps: list[Array]) -> None:
-    ones, full = ([a.name for a, pixels in zip(labels, maps, strict=True) if (pixels == top).any()] for top in (1, 255))
+    ones, full = ([index for index, pixels in enumerate(maps) if (pixels == top).any()] for top in (1, 255))
     if not set(ones) & set(full):
         raise UserError(
-            f"{ones[0]} marks its objects with 1 and {full[0]} with 255. Save all masks in the same way; or pass "
-            "--ignore=255 if that means 'unlabelled', or --ignore=none if these are two classes."
+            f"{labels[ones[0]].name} marks its objects with 1 and {labels[full[0]].name} with 255. Save all masks in "
+            "the same way; or pass --ignore=255 if that means 'unlabelled', or --ignore=none if these are two classes."
         )
 
 
