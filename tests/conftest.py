@@ -1,9 +1,11 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import yaml
 from helpers import cli, save_diffusion, save_tiny_vit
+from scenes import write_set
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +80,22 @@ def trained(home, tiny):
     for config in ("pretrain.yaml", "meta.yaml"):
         cli("fit", "--config", config, *tiny, "--runs", home / "runs")
     return home / "runs/tiny/fold1"
+
+
+@pytest.fixture(scope="session")
+def task(home, trained):
+    """A task file of 16-bit values on the checkpoint, in its support folder."""
+    folder = write_set(home / "values", range(3), lambda ids: ids.astype(np.uint16) * 900 + 100)
+    cli("adapt", folder, "--out", folder / "task", "--kind", "values", "--checkpoint", trained / "meta/final.ckpt")
+    return folder / "task"
+
+
+@pytest.fixture(scope="session")
+def classes_task(home, tiny_vit):
+    """One of three classes with no checkpoint, which looks at an image in quarters."""
+    folder = write_set(home / "classes", range(3))
+    cli("adapt", folder, "--out", folder / "task", "--backbone", tiny_vit, "--size", 576)
+    return folder / "task"
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from helpers import changed, snapshot
 from torch import nn
 
 from unidense_pl.adaptation.loop import Phase, tune
+from unidense_pl.adaptation.muon import orthogonal
 
 
 def problem():
@@ -36,3 +37,11 @@ def test_it_learns_inside_one_autocast_block_as_in_fp32():
             tuned = tune(model, itertools.repeat([x]), loss, phases)
         losses.append(loss(lambda x, tuned=tuned: torch.func.functional_call(model, tuned, x), x).item())
     assert losses[1] == pytest.approx(losses[0], abs=0.01) and losses[1] < 0.05 * loss(model, x)
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (16, 16), (30, 10)])
+def test_muon_keeps_a_gradients_directions_and_evens_their_sizes(shape):
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    evened = left.T @ orthogonal(left * torch.logspace(-1, 0.5, min(shape)) @ right) @ right.T
+    assert (evened - evened.diagonal().diag()).abs().max() < 1e-3
+    assert evened.diagonal().min() > 0.6 and evened.diagonal().max() < 1.25

@@ -10,38 +10,11 @@ import tifffile
 import torch
 from helpers import SHARED, cli, needs_shared, refusal
 from PIL import Image, ImageDraw
+from scenes import scene, write_set
 
 import unidense_pl
 from unidense_pl.adaptation.taskfile import read_task
 from unidense_pl.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
-
-
-def scene(seed):
-    """A red disc and a blue square on noise, and their mask."""
-    rng = np.random.default_rng(seed)
-    image = Image.new("L", (90 + seed, 70))
-    x, y = rng.integers(0, 12, 2)
-    ImageDraw.Draw(image).ellipse((x, y, x + 36, y + 40), 1)
-    ImageDraw.Draw(image).rectangle((50 + y, 20 + x, 75 + y, 50 + x), 2)
-    ids = np.asarray(image)
-    colours = np.array([[120, 120, 120], [220, 40, 40], [40, 40, 220]])[ids] + rng.integers(-20, 20, (*ids.shape, 3))
-    return colours.astype(np.uint8), ids
-
-
-def write_set(folder, seeds, encode=lambda ids: ids * 50, suffix=".png"):
-    for seed in seeds:
-        image, ids = scene(seed)
-        for part, name, pixels in (("images", f"{seed}.png", image), ("labels", f"{seed}{suffix}", encode(ids))):
-            (folder / part / "day 1").mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels).save(folder / part / "day 1" / name)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def task(tmp_path_factory, trained):
-    folder = write_set(tmp_path_factory.mktemp("task"), range(3), lambda ids: ids.astype(np.uint16) * 900 + 100)
-    cli("adapt", folder, "--out", folder / "task", "--kind", "values", "--checkpoint", trained / "meta/final.ckpt")
-    return folder / "task"
 
 
 def test_classes_with_no_checkpoint(tmp_path, capsys):
@@ -85,9 +58,10 @@ def test_a_backbone_from_a_folder_and_palette_masks(tiny_vit, tmp_path):
 
 def test_with_a_checkpoint_routers_are_tuned_and_only_the_task_is_stored(task, trained):
     _, tensors = read_task(task)
-    assert {name.split(".")[0] for name in tensors} == {"routers", "readout", "embedding"}
+    parts = {name.removeprefix("model.").split(".")[0] for name in tensors}
+    assert parts == {"routers", "readout", "embedding", "refiner"}
     start = Checkpoint.open(trained / "meta/final.ckpt", "meta").part("meta")
-    assert not torch.equal(tensors["routers.weights.0"], start["routers.weights.0"])
+    assert not torch.equal(tensors["model.routers.weights.0"], start["routers.weights.0"])
     image, ids = scene(7)
     predicted = unidense_pl.load(task).predict(image)
     assert predicted.dtype == np.uint16 and np.abs(predicted - (ids * 900.0 + 100)).mean() < 150
@@ -122,6 +96,77 @@ def test_predict_goes_on_past_a_broken_file(task, tmp_path):
     assert sorted(path.name for path in (images / "out").rglob("*.png")) == ["1.png", "1.png", "2.png", "2.png"]
 
 
+def test_probabilities_sum_to_one_and_agree_with_the_labels(classes_task, task, tmp_path):
+    images = write_set(tmp_path, [7]) / "images"
+    for _ in range(2):
+        cli("predict", classes_task, images, "--out", tmp_path / "out", "--probabilities")
+    planes = tifffile.imread(tmp_path / "out/probabilities/day 1/7.tif")
+    assert planes.shape == (3, 70, 97) and np.allclose(planes.sum(0), 1, atol=1e-5)
+    assert np.array_equal(50 * planes.argmax(0), Image.open(tmp_path / "out/day 1/7.png"))
+    assert np.array_equal(unidense_pl.load(classes_task).probabilities(scene(7)[0]), planes)
+    assert "only classes" in refusal("predict", task, images, "--out", tmp_path / "out", "--probabilities")
+
+
+def test_an_image_over_the_limit_is_refused_before_it_is_decoded(classes_task, tmp_path):
+    Image.new("1", (10_000, 8_001)).save(tmp_path / "huge.png")
+    assert "80 megapixels" in refusal("predict", classes_task, tmp_path / "huge.png", "--out", tmp_path / "out")
+
+
+def test_one_shot_of_scribbles(tiny_vit):
+    image, ids = scene(0)
+    scribbles = np.where(np.arange(70)[:, None] % 10 < 2, ids, 255).astype(np.uint8)
+    predictor = unidense_pl.adapt(images=[image], labels=[scribbles], ignore=255, backbone=tiny_vit, report=None)
+    assert (predictor.predict(scene(7)[0]) == scene(7)[1]).mean() > 0.95
+
+
+def test_normals_come_back_as_unit_vectors(tiny_vit):
+    vectors = np.array([[0, 0, 1], [0.6, 0, 0.8], [0, -0.8, 0.6]])
+    images, labels = zip(*((image, vectors[ids]) for image, ids in map(scene, range(3))), strict=True)
+    predictor = unidense_pl.adapt(images=images, labels=labels, backbone=tiny_vit, report=None)
+    assert not any(view.flipped for view in predictor.viewer.plan.views)
+    predicted = predictor.predict(scene(7)[0])
+    assert np.allclose(np.linalg.norm(predicted, axis=2), 1, atol=1e-5)
+    angle = np.degrees(np.arccos((predicted * vectors[scene(7)[1]]).sum(2).clip(max=1))).mean()
+    assert angle < 5
+    scores = predictor.evaluate(images=[scene(7)[0]], labels=[vectors[scene(7)[1]]], report=None)
+    assert scores.overall["mean angle in degrees"] == pytest.approx(angle, abs=0.02)
+
+
+def test_no_flip_keeps_left_and_right_apart(tiny_vit):
+    """Stripes that lean one way are one class, and their mirror image is the other."""
+
+    def stripes(seed):
+        y, x = np.mgrid[:96, :96]
+        ids = np.random.default_rng(seed).integers(0, 2, (3, 3), np.uint8).repeat(32, 0).repeat(32, 1)
+        return (127 + 100 * np.sin(0.7 * (x + np.where(ids, y, -y)) + seed)).astype(np.uint8), ids
+
+    images, labels = zip(*map(stripes, range(4)), strict=True)
+    predictor = unidense_pl.adapt(images=images, labels=labels, backbone=tiny_vit, flip=False, report=None)
+    assert (predictor.predict(stripes(9)[0]) == stripes(9)[1]).mean() > 0.9
+
+
+def test_a_large_image_keeps_lines_that_the_backbone_cannot_see(tiny_vit):
+    def scratched(seed):
+        mask, rng = Image.new("L", (900, 700)), np.random.default_rng(seed)
+        ImageDraw.Draw(mask).line(rng.integers(0, 700, 16).tolist(), 1, 3)
+        return (rng.integers(120, 160, (700, 900)) - 90 * np.asarray(mask)).astype(np.uint8), np.asarray(mask)
+
+    images, labels = zip(*map(scratched, range(2)), strict=True)
+    predictor = unidense_pl.adapt(images=images, labels=labels, backbone=tiny_vit, size=128, report=None)
+    predicted, truth = predictor.predict(scratched(9)[0]), scratched(9)[1]
+    assert (predicted & truth).sum() / (predicted | truth).sum() > 0.75
+
+
+def test_mistakes_are_refused_before_any_training(tmp_path, capsys):
+    folder = write_set(tmp_path / "empty", [0], lambda ids: ids * 0)
+    Image.fromarray(scene(1)[0]).save(folder / "images/alone.png")
+    assert "needs 2" in refusal("adapt", folder, "--out", tmp_path / "task")
+    assert "alone.png" in capsys.readouterr().out
+    assert "2 or more to validate" in refusal("adapt", folder, "--out", tmp_path / "task", "--validate")
+    assert "from 64 to 2048" in refusal("adapt", folder, "--out", tmp_path / "task", "--size", 5)
+
+
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     ("name", "flags", "probe"),

@@ -29,6 +29,7 @@ from unidense_pl.progress import progress
 MAX_SHOTS = 500
 SIZES = range(64, 2049)
 RIDGE_FOLDS, VALIDATION_FOLDS = 5, 3
+PENALTIES = {"classes": 0.4, "values": 2.5, "normals": 2.5}  # for one image; cross-validation on ten is too noisy
 KEPT_BYTES, KEPT_IMAGES = 2**30, 64  # of features, for the refiner
 STEP_SIDE, STEP_PIXELS = 224, 4 * 224**2  # in one router step, which bounds its time and memory
 
@@ -112,7 +113,7 @@ def _fit(support: Support, base: Base, plan: Plan, flip: bool, seed: int, verbos
                 kept[index] = fold, [features.map(torch.Tensor.bfloat16) for features in seen]
         if not kept:
             raise UserError("too few pixels have a label to learn from. Label more of them, or more images.")
-        viewer.model.readout, readouts = ridge.solve()
+        viewer.model.readout, readouts = ridge.solve(PENALTIES[support.encoding.kind] / ridge.images)
         held_out = {index: viewer.read(readouts[fold], seen) for index, (fold, seen) in kept.items()}
         del kept, ridge
         viewer.refiner = train_refiner(support, held_out, plan, flip, seed, verbose)

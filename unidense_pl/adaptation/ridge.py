@@ -47,14 +47,14 @@ class Ridge:
         self.folds[fold] += moments
         return fold
 
-    def solve(self) -> tuple[Readout, list[Readout]]:
+    def solve(self, penalty: float | None = None) -> tuple[Readout, list[Readout]]:
         """The readout for all images, and for each fold one that has not seen it, if there is another fold.
 
-        The penalty is the one that best predicts held-out images.
+        By default the penalty is the one that best predicts held-out images.
         """
         with full_precision(self.device):
             total = reduce(torch.add, self.folds)
-            penalty, held_out = _cross_validate(total, self.folds, self.task.channels)
+            penalty, held_out = _cross_validate(total, self.folds, self.task.channels, penalty)
             solutions = [_System(total, self.task.channels).solve(penalty), *held_out]
         readouts = [copy.deepcopy(self.readout) for _ in solutions]
         for readout, solution in zip(readouts, solutions, strict=True):
@@ -163,11 +163,14 @@ class _System:
         return torch.cat([weight, (self.target_mean - self.input_mean @ weight)[None]])
 
 
-def _cross_validate(total: Tensor, folds: list[Tensor], channels: int) -> tuple[float, list[Tensor]]:
-    """The penalty that a downhill walk ends at, and for each fold the solution that has not seen it."""
-    if len(folds) == 1:
-        return PENALTIES[FIRST_PENALTY], [_System(total, channels).solve(PENALTIES[FIRST_PENALTY])]
-    systems = [_System(total - fold, channels) for fold in folds]
+def _cross_validate(
+    total: Tensor, folds: list[Tensor], channels: int, penalty: float | None
+) -> tuple[float, list[Tensor]]:
+    """`penalty` or the one that a downhill walk ends at, and for each fold the solution that has not seen it."""
+    systems = [_System(total - fold if len(folds) > 1 else total, channels) for fold in folds]
+    if penalty is not None or len(folds) == 1:
+        penalty = penalty or PENALTIES[FIRST_PENALTY]
+        return penalty, [system.solve(penalty) for system in systems]
     minus_targets = -torch.eye(channels, dtype=total.dtype, device=total.device)
 
     @cache
