@@ -112,6 +112,13 @@ def test_an_image_over_the_limit_is_refused_before_it_is_decoded(classes_task, t
     assert "80 megapixels" in refusal("predict", classes_task, tmp_path / "huge.png", "--out", tmp_path / "out")
 
 
+def test_a_16_bit_image_far_above_the_supports_white_is_refused(tiny_vit):
+    image, ids = scene(0)
+    predictor = unidense_pl.adapt(images=[image * np.uint16(16)], labels=[ids], backbone=tiny_vit, report=None)
+    with pytest.raises(unidense_pl.UserError, match="white, 4095"):
+        predictor.predict(image * np.uint16(256))
+
+
 def test_one_shot_of_scribbles(tiny_vit):
     image, ids = scene(0)
     scribbles = np.where(np.arange(70)[:, None] % 10 < 2, ids, 255).astype(np.uint8)

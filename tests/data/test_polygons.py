@@ -58,6 +58,13 @@ def test_labelme_shapes_are_drawn_in_order(layout, box, tmp_path):
     assert (support.stored(0)[..., 0] == np.where(DISC, 2, BOX)).mean() > 0.97
 
 
+def test_labelme_shapes_can_cut_out_background_and_holes(tmp_path):
+    shapes = ("box", "polygon", CORNERS), ("background", "point", [[20, 20]]), ("__ignore__", "point", [[40, 20]])
+    support = read(tmp_path, {"a.json": labelme(*shapes)})
+    assert support.encoding.names == ["background", "box"]
+    np.testing.assert_equal(support.stored(0)[20, [20, 30, 40], 0], [0, 1, np.nan])
+
+
 @pytest.mark.parametrize("form", ["runs", "compressed"])
 @pytest.mark.parametrize("first", [0, 3])
 def test_coco_polygons_and_runs_keep_their_ids_with_small_objects_on_top(form, first, tmp_path):

@@ -95,6 +95,79 @@ def test_stray_ids_and_an_empty_mask_add_no_class():
     assert read([COLOURS[mask()], mask() * 0]).encoding.codes == COLOURS[[0, 2, 1]].tolist()
 
 
+@pytest.mark.parametrize("form", ["16-bit", "int64", "palette"])
+def test_a_stray_pixel_is_no_class_in_any_form(form):
+    strays = mask().copy()
+    strays[30, 60] = 3
+    label = {"16-bit": strays.astype(np.uint16), "int64": strays.astype(int)}.get(form)
+    assert read([paletted(strays, np.vstack([COLOURS, [9, 200, 9]])) if label is None else label]).encoding.codes == [
+        [0],
+        [1],
+        [2],
+    ]
+
+
+@pytest.mark.parametrize(
+    "form", ["dark grey", "straight edges", "palette", "webp", "jpeg", "jpeg as png", "faint paint"]
+)
+def test_soft_edges_and_compression_add_no_class(form, tmp_path):
+    ids, colours = mask(4), Image.fromarray(COLOURS[mask(4)])
+    box = np.pad(np.full((101, 141), 255, np.uint8), ((69, 70), (89, 90)))
+    label = {
+        "dark grey": lambda: Image.fromarray(ids * 38).reduce(4),
+        "straight edges": lambda: Image.fromarray(box).reduce(2),
+        "palette": lambda: colours.reduce(4).quantize(),
+        "webp": lambda: saved(tmp_path, colours, "a.webp"),
+        "jpeg": lambda: saved(tmp_path, np.tile(COLOURS[mask()[::2, ::2]], (8, 8, 1)), "a.jpg"),
+        "jpeg as png": lambda: saved(tmp_path, Image.open(saved(tmp_path, colours, "a.jpg"))),
+        "faint paint": lambda: Image.fromarray(np.dstack([COLOURS[ids], np.array([0, 100, 255], np.uint8)[ids]])),
+    }[form]()
+    support = read([label], "classes")
+    assert len(support.encoding.codes) == (2 if form == "straight edges" else 3)
+    if form not in ("straight edges", "jpeg"):
+        assert len(set(numbers(support)[[55, 25, 35], [45, 20, 60]])) == 3
+        assert sorted(support.encoding.shares) == pytest.approx(sorted(np.bincount(ids.ravel()) / ids.size), abs=0.04)
+
+
+def test_a_drawn_outline_and_single_clicks_are_classes():
+    outlined = np.pad(np.pad(np.full((20, 40), 255, np.uint8), 1, constant_values=128), 19)
+    assert read([outlined]).encoding.codes == [[0], [128], [255]]
+    dotted = COLOURS[mask() // 2]
+    dotted[52::4, ::4] = 0, 255, 0
+    assert [0, 255, 0] in read([dotted]).encoding.codes
+
+    clicks = np.full((1200, 1600), 255, np.uint8)
+    clicks[3::200, 7::200], clicks[103::200, 7::200] = 0, 1
+    learned = numbers(read([clicks], ignore=255))
+    assert (learned == 0).sum() == (learned == 1).sum() == 48
+
+
+def test_an_index_can_be_ignored_when_palette_files_mix_with_others(tmp_path):
+    for other in (COLOURS[mask()], mask() * 0):
+        support = read([paletted(mask()), other], ignore=2)
+        assert len(support.encoding.codes) == 2 and np.array_equal(np.isnan(numbers(support)), mask() == 2)
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype"), [(1, "float64"), (1, "int16"), (2, "float32"), (3, "float16"), (5, "uint8")]
+)
+@pytest.mark.parametrize("planar", [False, True])
+def test_tiffs_of_any_type_and_channel_count(channels, dtype, planar, tmp_path):
+    values = np.random.default_rng(0).uniform(1, 99, (*SIZE, channels)).astype(dtype)
+    layout = {"planarconfig": "separate" if planar else "contig"} if channels > 1 else {}
+    stored = np.moveaxis(values, 2, 0) if planar else values
+    tifffile.imwrite(tmp_path / "a.tif", stored.squeeze(), photometric="minisblack", **layout)
+    assert np.array_equal(read([tmp_path / "a.tif"], "values").stored(0), values)
+
+
+def test_a_second_marker_is_found_and_zeros_are_never_data_in_silence():
+    label = np.choose(mask(), [DEPTH, 0, 65535]).astype(np.uint16)
+    with pytest.raises(UserError, match="--ignore=0,65535 "):
+        read([label], "values", 0)
+    assert np.array_equal(np.isnan(numbers(read([label], "values", "0,none"))), mask() == 1)
+    assert "are 0 and count as data" in read([np.where(mask() == 1, 0, DEPTH // 40 - 24)], "values").describe()
+
+
 def test_a_tiny_class_in_a_large_mask_is_found():
     large = mask(30).copy()
     large[1001:1006, 37:42] = 7
@@ -165,10 +238,12 @@ def test_normals_are_recognised_in_any_scale_with_their_holes(form):
         (np.where(mask() == 1, 0, DEPTH), 0),
         (np.where(mask() == 1, 65535, DEPTH), 65535),
         (np.where(PHOTO > 99, 255, mask()), 255),
+        (np.where(PHOTO > 99, 255, mask() + 110 * (DEPTH > 3500)), 255),
+        (np.where(PHOTO > 99, -1, mask().astype(int)), -1),
     ],
 )
 def test_a_hole_marker_is_never_learned_in_silence(label, marker):
-    kind = "classes" if marker == 255 else "values"
+    kind = "classes" if marker in (-1, 255) else "values"
     with pytest.raises(UserError, match=f"--ignore={marker} "):
         read([label], kind)
     assert np.array_equal(np.isnan(numbers(read([label], kind, str(marker)))), label == marker)
@@ -204,6 +279,8 @@ def test_images_read_alike(form, tmp_path):
         ([mask().T], None, "same shape"),
         ([mask() // 2, mask() // 2 * 255], None, "with 1 and .* with 255"),
         ([COLOURS[mask()]], "normals", "not unit vectors"),
+        ([Image.fromarray(np.dstack([COLOURS[mask()], 255 * (mask() < 2).astype(np.uint8)]))], None, "would merge"),
+        ([Image.fromarray(np.dstack([COLOURS[mask()] | 1, PHOTO]))], "values", "fourth channel"),
         ([DEPTH / 7], "classes", "whole numbers"),
         ([DEPTH + np.arange(80, dtype=np.uint16)], "classes", "--kind values"),
         ([(DEPTH // 40).astype(np.uint8)], None, "--kind classes or --kind values"),

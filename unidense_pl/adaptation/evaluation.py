@@ -17,7 +17,7 @@ from unidense_pl.adaptation.predictor import Predictor
 from unidense_pl.adaptation.scoring import Scorer, Scores, figure, scorer
 from unidense_pl.data.encodings import ClassEncoding, show
 from unidense_pl.data.folders import Pairs
-from unidense_pl.data.images import Array, read_image
+from unidense_pl.data.images import Array
 from unidense_pl.data.support import nearest, read_support
 from unidense_pl.data.understanding import Ignore, parse_ignore
 from unidense_pl.errors import UserError
@@ -48,7 +48,7 @@ def evaluate(predictor: Predictor, pairs: Pairs, ignore: Ignore | None, page: Pa
     tally = scorer(predictor.encoding, labelled)
 
     def read(index: int) -> tuple[Tensor, Array]:
-        return predictor.prepare(read_image(labelled.images[index])), labelled.stored(index)
+        return predictor.prepare(labelled.images[index])[0], labelled.stored(index)
 
     cases: list[Case] = []  # the best and the worst so far, in order
     bar = progress(background_map(read, range(len(labelled))), "scoring", len(labelled), disable=not verbose)

@@ -26,7 +26,7 @@ from unidense_pl.models.viewing import Plan, Viewer
 from unidense_pl.parallel import background_map
 from unidense_pl.progress import progress
 
-MAX_SHOTS = 500
+MAX_SHOTS = 1000
 SIZES = range(64, 2049)
 RIDGE_FOLDS, VALIDATION_FOLDS = 5, 3
 PENALTIES = {"classes": 0.4, "values": 2.5, "normals": 2.5}  # for one image; cross-validation on ten is too noisy

@@ -7,8 +7,7 @@ from matplotlib import colormaps
 from torch import Tensor
 
 from unidense_pl.data.encodings import ClassEncoding, Encoding
-from unidense_pl.data.forms import palette_table
-from unidense_pl.data.images import Array
+from unidense_pl.data.images import Array, palette_table
 from unidense_pl.data.support import nearest
 from unidense_pl.models.viewing import shrink
 

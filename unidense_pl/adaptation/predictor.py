@@ -17,7 +17,7 @@ from unidense_pl.adaptation.taskfile import read_task, write_task
 from unidense_pl.data.census import Code
 from unidense_pl.data.encodings import ClassEncoding, Encoding, encoding_from
 from unidense_pl.data.folders import Pictures, gather_pairs
-from unidense_pl.data.images import Array, Picture, read_image
+from unidense_pl.data.images import Array, Picture, name_of, read_image
 from unidense_pl.data.support import image_tensor
 from unidense_pl.data.understanding import Ignore
 from unidense_pl.errors import UserError
@@ -25,6 +25,8 @@ from unidense_pl.hardware import best_device, best_precision
 from unidense_pl.models.backbone import resize
 from unidense_pl.models.refiner import Refiner
 from unidense_pl.models.viewing import Plan, Viewer
+
+MOST_CLIPPED = 0.2  # of a 16-bit image's pixels
 
 
 class Predictor:
@@ -43,8 +45,8 @@ class Predictor:
     def probabilities(self, image: Picture) -> Array:
         """[classes, H, W], in the order of `encoding.codes`."""
         self.check_has_classes()
-        pixels = read_image(image)
-        return np.stack(list(probability_planes(self.output(self.prepare(pixels)), pixels.shape[:2])))
+        prepared, size = self.prepare(image)
+        return np.stack(list(probability_planes(self.output(prepared), size)))
 
     def evaluate(
         self,
@@ -80,8 +82,15 @@ class Predictor:
 
     # The steps of `predict`, for callers that overlap them or need more than its result.
 
-    def prepare(self, pixels: Array) -> Tensor:
-        return image_tensor(pixels, self.viewer.plan.size, self.white)
+    def prepare(self, image: Picture) -> tuple[Tensor, tuple[int, int]]:
+        """The model's input, and the image's own size."""
+        pixels = read_image(image)
+        if self.white and (pixels[::4, ::4] > self.white).mean() > MOST_CLIPPED:
+            raise UserError(
+                f"{name_of(image)} is brighter than this task's white, {self.white}, which the support images set. "
+                "Add one like it to them and adapt again."
+            )
+        return image_tensor(pixels, self.viewer.plan.size, self.white), (pixels.shape[0], pixels.shape[1])
 
     @torch.no_grad()
     def output(self, prepared: Tensor) -> Tensor:
@@ -97,8 +106,8 @@ class Predictor:
         return values.cpu().numpy().astype(self.encoding.dtype, copy=False)
 
     def decided(self, image: Picture, size: Sequence[int] | None = None) -> Array:
-        pixels = read_image(image)
-        return self.decide(self.output(self.prepare(pixels)), size or pixels.shape[:2])
+        prepared, own_size = self.prepare(image)
+        return self.decide(self.output(prepared), size or own_size)
 
     def labels(self, decided: Array) -> Array:
         labels = self.encoding.table[decided[..., 0]] if isinstance(self.encoding, ClassEncoding) else decided

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unidense_pl.data.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding
-from unidense_pl.data.forms import palette_table
-from unidense_pl.data.images import Array
+from unidense_pl.data.images import Array, palette_table
 from unidense_pl.data.support import Support
 from unidense_pl.errors import UserError
 

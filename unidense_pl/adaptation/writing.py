@@ -10,7 +10,7 @@ from torch import Tensor
 from unidense_pl.adaptation.painting import paint, thumbnail
 from unidense_pl.adaptation.predictor import Predictor, probability_planes
 from unidense_pl.data.folders import list_files
-from unidense_pl.data.images import IMAGE_SUFFIXES, encode_prediction, is_prediction, read_image, write_planes
+from unidense_pl.data.images import IMAGE_SUFFIXES, encode_prediction, is_prediction, write_planes
 from unidense_pl.errors import UserError
 from unidense_pl.files import atomic, write_bytes
 from unidense_pl.parallel import background_map
@@ -36,11 +36,11 @@ def predict_folder(predictor: Predictor, images: Path, out: Path, probabilities:
 
     def read(source: Path) -> Job | None:
         try:
-            pixels = read_image(source)
+            image, size = predictor.prepare(source)
         except UserError as error:
             failures.append(str(error))
             return None
-        return Job(plan[source], pixels.shape[:2], predictor.prepare(pixels))
+        return Job(plan[source], size, image)
 
     def run() -> Iterator[tuple[Job, Tensor]]:
         for job in progress(background_map(read, plan), "predicting", len(plan), unit="image"):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unidense_pl.data.census import Code, distinct, known_pixels
-from unidense_pl.data.images import Array
+from unidense_pl.data.images import Array, palette_table
 from unidense_pl.tasks.task import Classes, Values
 
 Kind = Literal["classes", "values", "normals"]
@@ -42,11 +42,18 @@ class ClassEncoding:
         """[H, W, 1] class numbers. A blended or stray value takes the nearest class."""
         values, inverse, _ = distinct(pixels)
         known = np.array([*self.codes, *(code for code in ignore if len(code) == values.shape[1])], np.float32)
+        parts = np.array_split(values, len(values) // 4096 + 1)
         nearest = np.concatenate(
-            [np.abs(part[:, None] - known).sum(2).argmin(1) for part in np.array_split(values, len(values) // 4096 + 1)]
+            [abs(self._looks(part)[:, None] - self._looks(known)).sum(2).argmin(1) for part in parts]
         )
         numbers = np.where((nearest < len(self.codes)) & np.isfinite(values).all(1), nearest, np.nan)
         return numbers.astype(np.float32)[inverse][..., None]
+
+    def _looks(self, codes: Array) -> Array:
+        """A palette's indices are as near as their colours are."""
+        if self.palette is None:
+            return codes
+        return np.hstack([palette_table(self.palette)[codes[:, 0].astype(int).clip(0, 255)], codes / 1024])
 
     def describe(self) -> str:
         classes = (f"{title} ({share:.2%})" for title, share in zip(self.titles, self.shares, strict=True))

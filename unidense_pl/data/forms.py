@@ -7,7 +7,7 @@ import numpy as np
 
 from unidense_pl.data.census import Code
 from unidense_pl.data.encodings import show
-from unidense_pl.data.images import Array, Label
+from unidense_pl.data.images import Array, Label, palette_table
 from unidense_pl.errors import UserError
 
 
@@ -15,10 +15,12 @@ from unidense_pl.errors import UserError
 class Form:
     channels: int
     palette: list[int] | None = None  # if so, labels are its indices
+    palettes: tuple[tuple[int, ...], ...] = ()  # otherwise, those of files that were turned into colours
 
     @classmethod
     def of(cls, labels: Sequence[Label]) -> "Form":
         """Indices if every file gives them the same colours; otherwise colours, or one channel if all are grey."""
+        labels = [label for label in labels if label.palette is not None or label.pixels.any()] or labels
         if all(label.palette is not None for label in labels):
             used = {
                 (int(index), *palette_table(label.palette)[index].tolist())
@@ -38,22 +40,24 @@ class Form:
         widest = max(range(len(maps)), key=lambda index: maps[index].shape[2])
         channels = maps[widest].shape[2]
         for label, pixels in zip(labels, maps, strict=True):
-            if pixels.shape[2] != channels and pixels.any():
+            if pixels.shape[2] != channels:
                 raise UserError(
                     f"{label.name} has {pixels.shape[2]} channel(s) and {labels[widest].name} has {channels}. "
                     "Save all labels in the same way."
                 )
-        return cls(channels)
+        return cls(channels, palettes=tuple({tuple(label.palette) for label in labels if label.palette}))
 
     def conform(self, label: Label) -> Array:
         if self.palette is not None:
-            return label.pixels
+            return label.pixels[..., :1].astype(np.uint8, copy=False)
         pixels = _without_palette(label)
         kept = pixels[..., : self.channels if pixels.shape[2] >= self.channels else 1]
         return np.broadcast_to(kept, (*pixels.shape[:2], self.channels))
 
     def stored(self, code: Code) -> list[Code]:
         """A value or colour that the user named, as labels of this form hold it."""
+        if len(code) == 1 and self.palettes and code[0] in range(256):
+            return sorted({tuple(palette_table(palette)[int(code[0])].tolist()) for palette in self.palettes})
         if len(code) == 1:
             return [code * self.channels]
         if self.palette is not None:
@@ -61,10 +65,6 @@ class Form:
         if self.channels != 3 and len(set(code)) > 1:
             raise UserError(f"--ignore names the colour {show(code)}, but the labels are not in colour. Give a number.")
         return [code if self.channels == 3 else code[:1] * self.channels]
-
-
-def palette_table(palette: list[int] | None) -> Array:
-    return np.array([*(palette or ()), *[0] * 768][:768], np.uint8).reshape(256, 3)
 
 
 def _without_palette(label: Label) -> Array:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -20,7 +20,8 @@ Picture = str | Path | Image.Image | Array
 
 IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 LABEL_SUFFIXES = {*IMAGE_SUFFIXES, ".npy"}
-MAX_PIXELS = 80_000_000
+MAX_PIXELS, MAX_CHANNELS = 80_000_000, 64
+FAINTEST_PAINT = 48  # of 255; anything fainter is the fringe of a brush
 PREDICTED_BY = "unidense-pl predict"  # in every file that `predict` writes, so that it replaces only its own
 
 
@@ -30,6 +31,11 @@ class Label(NamedTuple):
     palette: list[int] | None = None  # if so, the pixels are its indices
     lossy: bool = False
     names: dict[int, str] | None = None  # of the ids, if they were drawn from a labelling tool's shapes
+    keyed: bool = False  # whether transparent pixels among its colours were made black
+
+
+def palette_table(palette: Sequence[int] | None) -> Array:
+    return np.array([*(palette or ()), *[0] * 768][:768], np.uint8).reshape(256, 3)
 
 
 def name_of(picture: Picture) -> str:
@@ -52,7 +58,7 @@ def too_large(picture: Picture) -> UserError:
 
 
 @contextmanager
-def _opened(picture: str | Path | Image.Image) -> Iterator[Image.Image]:
+def _opened(picture: Any) -> Iterator[Image.Image]:
     if isinstance(picture, Image.Image):
         yield picture
         return
@@ -78,11 +84,32 @@ def _deep_colour(path: Path, image: Image.Image) -> Array:
     return decode_image(str(path), ImageReadMode.RGB, apply_exif_orientation=True).permute(1, 2, 0).numpy()
 
 
+def _measurements(picture: Picture) -> Array | None:
+    """From .npy, or from a TIFF that is no ordinary image: floats, signed numbers, or an odd number of channels."""
+    suffix = Path(picture).suffix.lower() if isinstance(picture, str | Path) else None
+    if suffix == ".npy":
+        return np.load(str(picture), allow_pickle=False)
+    if suffix not in (".tif", ".tiff"):
+        return None if isinstance(picture, str | Path | Image.Image) else np.asarray(picture)
+    with tifffile.TiffFile(str(picture)) as tiff:
+        if not tiff.series:
+            raise ValueError("it holds no image")
+        series = tiff.series[0]
+        planar = series.axes == "SYX"
+        height, width, *channels = (*series.shape[1:], series.shape[0]) if planar else series.shape
+        if channels and channels[0] > MAX_CHANNELS:  # a stack
+            return None
+        if series.dtype.name in ("bool", "uint8", "uint16") and channels in ([], [3], [4]):
+            return None
+        if height * width > MAX_PIXELS:
+            raise too_large(picture)
+        return np.moveaxis(series.asarray(), 0, 2) if planar else series.asarray()
+
+
 def read_image(picture: Picture) -> Array:
     """Upright RGB: uint8, uint16, or floats in [0, 1]."""
     with _reading(picture):
-        if not isinstance(picture, str | Path | Image.Image):
-            pixels = np.asarray(picture)
+        if (pixels := _measurements(picture)) is not None:
             if pixels.dtype.kind == "i" and pixels.size and pixels.min() >= 0 and pixels.max() <= 255:
                 pixels = pixels.astype(np.uint8)
         else:
@@ -107,24 +134,32 @@ def read_image(picture: Picture) -> Array:
 def read_label(picture: Picture) -> Label:
     name = name_of(picture)
     with _reading(picture):
-        if not isinstance(picture, str | Path | Image.Image):
-            return Label(name, _with_channels(np.asarray(picture), picture))
-        if isinstance(picture, str | Path) and Path(picture).suffix.lower() == ".npy":
-            return Label(name, _with_channels(np.load(picture, allow_pickle=False), picture))
+        if (pixels := _measurements(picture)) is not None:
+            return Label(name, _with_channels(pixels, picture))
         with _opened(picture) as image:
             if isinstance(picture, str | Path) and _is_deep_colour(image):
                 return Label(name, _deep_colour(Path(picture), image))
-            lossy, image = image.format == "JPEG", ImageOps.exif_transpose(image)
+            webp = Path(picture).read_bytes() if image.format == "WEBP" and isinstance(picture, str | Path) else None
+            lossy = image.format == "JPEG" or (webp is not None and b"VP8L" not in webp)
+            image = ImageOps.exif_transpose(image)
             if image.mode == "P":
                 return Label(name, np.asarray(image)[..., None], image.getpalette())
             image = image.convert({"1": "L", "LA": "RGBA", "CMYK": "RGB"}.get(image.mode, image.mode))
             pixels = _with_channels(np.asarray(image), picture)
-    if image.mode == "RGBA":
-        colour, alpha = pixels[..., :3], pixels[..., 3:]
-        if (alpha < 255).any() and not colour.any():  # the mask is in the alpha channel alone
-            return Label(name, alpha)
-        pixels = colour * (alpha > 127)
-    return Label(name, pixels, None, lossy)
+    if image.mode == "RGBA" and (pixels[..., 3] < 255).any():
+        return _from_transparency(name, pixels[..., :3], pixels[..., 3], lossy)
+    return Label(name, pixels[..., :3], None, lossy)
+
+
+def _from_transparency(name: str, colours: Array, alpha: Array, lossy: bool) -> Label:
+    if not colours.any():  # the mask is in the alpha channel alone
+        return Label(name, alpha[..., None])
+    packed, fullest = colours @ np.array([65536, 256, 1], np.int32), np.full(2**24, FAINTEST_PAINT, np.uint8)
+    np.maximum.at(fullest, packed, alpha)
+    painted = alpha > fullest[packed] // 2  # each colour may have its own opacity
+    if (painted & (packed == 0)).mean() > 1e-3 and (~painted).mean() > 1e-3:
+        raise UserError(f"{name} has black areas and transparent ones, which would merge. Give either a colour.")
+    return Label(name, colours * painted[..., None], None, lossy, keyed=True)
 
 
 def _with_channels(pixels: Array, picture: Picture) -> Array:

@@ -16,10 +16,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 from pycocotools import mask as rle
 
-from unidense_pl.data.images import MAX_PIXELS, Array, Label, too_large
+from unidense_pl.data.images import MAX_PIXELS, Label, too_large
 from unidense_pl.errors import UserError
 
-LABELME_BACKGROUND, LABELME_IGNORE = "_background_", "__ignore__"
+BACKGROUNDS, LABELME_IGNORE = {"_background_", "background", "Background"}, "__ignore__"
 LINE_WIDTH, POINT_RADIUS = 10, 5  # as LabelMe's own export draws them
 
 
@@ -41,10 +41,10 @@ class Drawing:
         with _parsing(self):
             if math.prod(self.shape) > MAX_PIXELS:
                 raise too_large(str(self))
-            ids = np.full(self.shape, self.background, np.float32)
+            canvas = Image.new("F", self.shape[::-1], self.background)
             for number, shape in self.shapes:
-                ids[(_coco_mask if "category_id" in shape else _labelme_mask)(shape, *self.shape)] = number
-        return Label(str(self), ids[..., None], names=self.names)
+                (_draw_coco if "category_id" in shape else _draw_labelme)(canvas, shape, number)
+        return Label(str(self), np.asarray(canvas)[..., None], names=self.names)
 
 
 def read_drawings(files: Sequence[Path], folder: Path) -> list[Drawing]:
@@ -78,8 +78,9 @@ def _labelme(contents: dict[Path, Any], folder: Path) -> list[Drawing]:
     for file, content in contents.items():
         with _parsing(file):
             used |= {shape["label"].strip() for shape in content["shapes"]}
-    names = dict(enumerate(["background", *sorted(used - {LABELME_BACKGROUND, LABELME_IGNORE})]))
-    ids = {name: float(number) for number, name in names.items()} | {LABELME_BACKGROUND: 0, LABELME_IGNORE: math.nan}
+    names = dict(enumerate(["background", *sorted(used - {*BACKGROUNDS, LABELME_IGNORE})]))
+    ids = {name: float(number) for number, name in names.items()}
+    ids |= dict.fromkeys(BACKGROUNDS, 0) | {LABELME_IGNORE: math.nan}
     drawings = []
     for file, content in contents.items():
         with _parsing(file):
@@ -89,24 +90,23 @@ def _labelme(contents: dict[Path, Any], folder: Path) -> list[Drawing]:
     return drawings
 
 
-def _labelme_mask(shape: dict[str, Any], height: int, width: int) -> Array:
-    canvas, form = Image.new("1", (width, height)), shape.get("shape_type") or "polygon"
+def _draw_labelme(canvas: Image.Image, shape: dict[str, Any], number: Any) -> None:
+    form = shape.get("shape_type") or "polygon"
     pen, points = ImageDraw.Draw(canvas), [(float(x), float(y)) for x, y in shape["points"]]
     corners = np.array([np.min(points, 0), np.max(points, 0)])
     if form in ("polygon", "oriented_rectangle"):
-        pen.polygon(points, 1, 1)
+        pen.polygon(points, number, number)
     elif form == "rectangle":
-        pen.rectangle(corners.ravel().tolist(), 1)
+        pen.rectangle(corners.ravel().tolist(), number)
     elif form in ("circle", "point"):
-        pen.circle(points[0], math.dist(points[0], points[1]) if form == "circle" else POINT_RADIUS, 1)
+        pen.circle(points[0], math.dist(points[0], points[1]) if form == "circle" else POINT_RADIUS, number)
     elif form in ("line", "linestrip"):
-        pen.line(points, 1, LINE_WIDTH)
+        pen.line(points, number, LINE_WIDTH)
     elif form == "mask":
         patch = np.asarray(Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L")) > 0
-        canvas.paste(Image.fromarray(patch), (int(corners[0, 0]), int(corners[0, 1])))
+        canvas.paste(number, (int(corners[0, 0]), int(corners[0, 1])), Image.fromarray(patch))
     else:
         raise ValueError(f"{form!r} is not a shape that can be filled")
-    return np.asarray(canvas)
 
 
 def _coco(file: Path, content: dict[str, Any]) -> list[Drawing]:
@@ -121,7 +121,7 @@ def _coco(file: Path, content: dict[str, Any]) -> list[Drawing]:
                 raise ValueError(f"annotation {annotation.get('id')} has a box at most, and no segmentation")
             shapes[str(annotation["image_id"])].append((float(annotation["category_id"]), annotation))
         taken = any(number == 0 for drawn in shapes.values() for number, _ in drawn)
-        background = max(names) + 1 if taken else 0
+        background = next((n for n, name in names.items() if name in BACKGROUNDS), max(names) + 1 if taken else 0)
         names[background] = "background"
         return [
             Drawing(
@@ -136,15 +136,19 @@ def _coco(file: Path, content: dict[str, Any]) -> list[Drawing]:
         ]
 
 
-def _coco_mask(annotation: dict[str, Any], height: int, width: int) -> Array:
-    outline = annotation["segmentation"]
+def _draw_coco(canvas: Image.Image, annotation: dict[str, Any], number: float) -> None:
+    outline, (width, height), (left, top) = annotation["segmentation"], canvas.size, (0, 0)
     if isinstance(outline, list):
-        polygons = [np.ravel(polygon).astype(float).tolist() for polygon in outline if np.size(polygon) >= 6]
+        polygons = [np.reshape(polygon, (-1, 2)).astype(float) for polygon in outline if np.size(polygon) >= 6]
         if not polygons:  # a stray click
-            return np.zeros((height, width), bool)
-        if not np.abs(np.concatenate(polygons)).max() < 10 * max(height, width):
+            return
+        points = np.concatenate(polygons)
+        if not np.abs(points).max() < 10 * max(height, width):
             raise ValueError(f"annotation {annotation.get('id')} lies far outside its image")
-        outline = rle.merge(rle.frPyObjects(polygons, height, width))
+        # Within its own box, or a thousand small cells would each cost as much as the image.
+        left, top = points.min(0).clip(0, canvas.size).astype(int).tolist()
+        width, height = (points.max(0).clip(0, canvas.size).astype(int) + 2 - (left, top)).tolist()
+        outline = rle.merge(rle.frPyObjects([(p - (left, top)).ravel().tolist() for p in polygons], height, width))
     elif list(outline["size"]) != [height, width]:
         raise ValueError(f"annotation {annotation.get('id')} has another size than its image")
     elif isinstance(outline["counts"], list):
@@ -152,4 +156,4 @@ def _coco_mask(annotation: dict[str, Any], height: int, width: int) -> Array:
             raise ValueError(f"the runs of annotation {annotation.get('id')} do not add up to its image")
         outline = rle.frPyObjects(outline, height, width)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # pycocotools under NumPy 2
-        return rle.decode(outline).astype(bool)
+        canvas.paste(number, (left, top), Image.fromarray(rle.decode(outline).astype(bool)))

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unidense_pl.data.census import Code, distinct
+from unidense_pl.data.census import Code, distinct, known_pixels
 from unidense_pl.data.encodings import ClassEncoding, Encoding, show
 from unidense_pl.data.folders import Pairs
 from unidense_pl.data.forms import Form
 from unidense_pl.data.images import Array, Label, Picture, name_of, read_image, read_label
 from unidense_pl.data.polygons import Drawing
-from unidense_pl.data.understanding import understand
+from unidense_pl.data.understanding import NO_MARKER, understand
 from unidense_pl.errors import UserError
 
 # Labels are understood from a sample, so that memory does not grow with their size or number.
@@ -35,13 +35,16 @@ class Support:
     white: int | None  # the value of white in the 16-bit images, if there are any
     shape: tuple[int, int]  # the images' typical height and width
     unlabelled: float
+    zeros: float  # the share of values that are 0, unless the user has said what that means
 
     def __len__(self) -> int:
         return len(self.images)
 
     def describe(self) -> str:
         ignored = f" Ignoring {', '.join(map(show, self.ignored))}." if self.ignored else ""
-        return f"{len(self)} pairs; {self.encoding.describe()}.{ignored} Unlabelled pixels: {self.unlabelled:.1%}."
+        zeros = f" {self.zeros:.0%} are 0 and count as data; if they are holes, pass --ignore=0." * (self.zeros > 0.01)
+        summary = f"{len(self)} pairs; {self.encoding.describe()}.{zeros}{ignored}"
+        return f"{summary} Unlabelled pixels: {self.unlabelled:.1%}."
 
     def take(self, rows: Sequence[int]) -> "Support":
         return replace(self, images=[self.images[row] for row in rows], labels=[self.labels[row] for row in rows])
@@ -55,8 +58,12 @@ class Support:
 
     def label(self, index: int, size: Sequence[int]) -> Tensor:
         """[1, channels, height, width], as the encoding's task takes it."""
-        encoded = self.encoding.encode(nearest(self.stored(index), size), self.ignored)
-        return torch.from_numpy(encoded).permute(2, 0, 1)[None]
+        stored = self.stored(index)
+        small = nearest(stored, size)
+        if self.unlabelled > 0.9:  # clicks and scribbles would fall between the samples
+            rows, columns = known_pixels(stored, self.ignored).nonzero()
+            small[rows * size[0] // stored.shape[0], columns * size[1] // stored.shape[1]] = stored[rows, columns]
+        return torch.from_numpy(self.encoding.encode(small, self.ignored)).permute(2, 0, 1)[None]
 
     @cached_property
     def thickness(self) -> float:
@@ -97,13 +104,19 @@ def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None) -> S
             brightest.append(int(pixels.max()))
 
     form = Form.of(samples)
-    ignored = [code for named in ignore or () for code in form.stored(named)]
-    encoding = understand(samples, form, kind, None if ignore is None else ignored)
-    unlabelled = np.mean([np.isnan(encoding.encode(form.conform(s)[::3, ::3], ignored)).mean() for s in samples])
+    ignored = [code for named in ignore or () if named != NO_MARKER for code in form.stored(named)]
+    wary = NO_MARKER not in (ignore or ())
+    encoding = understand(samples, form, kind, ignored, wary)
+    thinned = [form.conform(sample)[::3, ::3] for sample in samples]
+    asked = wary and encoding.kind == "values" and (0,) * form.channels not in ignored
+    zeros = np.mean([1 - pixels.any(2).mean() for pixels in thinned]) if asked else 0
+    unlabelled = np.mean([np.isnan(encoding.encode(pixels, ignored)).mean() for pixels in thinned])
     side, stretch = median((h * w) ** 0.5 for h, w in shapes), median(w / h for h, w in shapes) ** 0.5
     shape = max(1, round(side / stretch)), max(1, round(side * stretch))
     white = _white(max(brightest)) if brightest else None
-    return Support(pairs.images, pairs.labels, form, encoding, ignore, ignored, white, shape, float(unlabelled))
+    return Support(
+        pairs.images, pairs.labels, form, encoding, ignore, ignored, white, shape, float(unlabelled), float(zeros)
+    )
 
 
 def _read(source: Picture | Drawing) -> Label:

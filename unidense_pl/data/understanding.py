@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from unidense_pl.data.census import Code, distinct, known_pixels, take_census
-from unidense_pl.data.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding
+from unidense_pl.data.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding, show
 from unidense_pl.data.forms import Form
-from unidense_pl.data.images import Array, Label
+from unidense_pl.data.images import MAX_CHANNELS, Array, Label, palette_table
 from unidense_pl.errors import UserError
 
 MAX_CLASSES = 256
-MAX_CHANNELS = 64
+
+NO_MARKER: Code = ()  # `none`: whatever else looks like a marker for holes is data
 
 Ignore = str | float | Sequence[str | float]
 
@@ -25,17 +26,17 @@ def parse_ignore(ignore: Ignore | None) -> list[Code] | None:
         try:
             if word.startswith("#") and len(word) == 7:
                 codes.append(tuple(bytes.fromhex(word[1:])))
-            elif word not in ("none", "nan"):  # NaN always means unlabelled
-                codes.append((float(word),))
+            elif word != "nan":  # NaN always means unlabelled
+                codes.append(NO_MARKER if word == "none" else (float(word),))
         except ValueError:
             raise UserError(f"--ignore takes numbers or colours, as 0,65535 or '#9B9B9B', not {word!r}.") from None
     return codes
 
 
-def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[Code] | None) -> Encoding:
-    """`ignore` is in the labels' `form`. If it is unsaid, a likely hole marker is refused."""
+def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[Code], wary: bool) -> Encoding:
+    """`ignore` is in the labels' `form`. If `wary`, any other likely marker for holes is refused."""
     maps = [form.conform(label) for label in labels]
-    values = np.concatenate([pixels[known_pixels(pixels, ignore or ())] for pixels in maps])
+    values = np.concatenate([pixels[known_pixels(pixels, ignore)] for pixels in maps])
     if not len(values):
         raise UserError(
             "no pixel has a label once the ignored values are left out. Check --ignore and the label files."
@@ -45,11 +46,17 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
         raise UserError(f"{labels[0].name} holds polygons, which are classes and not {kind}. Leave out --kind.")
     kind = kind or ("classes" if drawn else _guess_kind(maps, values, form))
 
+    if kind != "classes" and (keyed := [label.name for label in labels if label.keyed]):
+        raise UserError(
+            f"{keyed[0]} has colours and transparency, which could be holes or a fourth channel. "
+            "Save it as .npy or a float TIFF, with NaN for holes."
+        )
+
     encoding: Encoding
     if kind == "classes":
-        encoding = _classes(labels, maps, ignore or [], form)
+        encoding = _classes(labels, maps, ignore, form)
         marker = None if drawn else _class_marker(encoding)
-        if ignore is None and encoding.codes == [[0], [1], [255]]:
+        if wary and encoding.codes == [[0], [1], [255]]:
             _check_one_foreground(labels, maps)
     elif kind == "normals":
         encoding, share = _normals(values)
@@ -67,10 +74,11 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
             )
         low, high = values.min(0).astype(float).tolist(), values.max(0).astype(float).tolist()
         encoding, marker = ValueEncoding(low, high, _dtype(values), _suits_logarithm(values)), _value_marker(values)
-    if ignore is None and marker is not None:
+    if wary and marker is not None:
+        said = "".join(f"{show(code)}," for code in ignore)
         raise UserError(
             f"the value {marker:g} stands apart from the other labels, as a marker for holes would. "
-            f"Pass --ignore={marker:g} if it means 'unlabelled', or --ignore=none if it is data."
+            f"Pass --ignore={said}{marker:g} if it means 'unlabelled', or --ignore={said}none if it is data."
         )
     return encoding
 
@@ -119,18 +127,19 @@ def _classes(labels: list[Label], maps: list[Array], ignore: list[Code], form: F
     if not _can_be_classes(maps):
         raise UserError("class labels must be whole numbers or 8-bit colours. For these, pass --kind values.")
     census = take_census(maps, ignore)
-    exact = form.palette is not None or any(pixels.dtype != np.uint8 for pixels in maps)
-    codes = sorted(census.counts if exact else census.drawn(any(label.lossy for label in labels)))
-    total = sum(census.counts[code] for code in codes)
+    names, lossy = labels[0].names, any(label.lossy for label in labels)
+    palette = None if form.palette is None else palette_table(form.palette)
+    codes = sorted(census.counts if names else census.drawn(lossy, palette))
+    counts = census.pixels_of(codes[:MAX_CLASSES], lossy)
+    total = sum(counts)
     if len(codes) > MAX_CLASSES or total < 0.6 * census.counts.total():
         raise UserError(
             f"the labels hold {len(census.counts)} different values, of which {len(codes)} fill areas; a task has "
             f"up to {MAX_CLASSES} classes. Check the files and --ignore; for measurements, pass --kind values."
         )
-    names = labels[0].names
     return ClassEncoding(
         [list(code) for code in codes],
-        [census.counts[code] / total for code in codes],
+        [count / total for count in counts],
         form.palette,
         None if names is None else [names[code[0]] for code in codes],
     )
@@ -146,8 +155,13 @@ def _check_one_foreground(labels: list[Label], maps: list[Array]) -> None:
 
 
 def _class_marker(encoding: ClassEncoding) -> float | None:
-    *others, last = encoding.codes
-    return last[0] if last in ([255], [65535]) and len(others) >= 2 and others[-1] < [100] else None
+    ids = [code[0] for code in encoding.codes if len(code) == 1]
+    if len(ids) < 3:
+        return None
+    if ids[0] < 0 <= ids[1]:
+        return ids[0]
+    apart = ids[-2] < 100 or (len(ids) > 5 and ids[-1] - ids[-2] > 4 * np.median(np.diff(ids[:-1])))
+    return ids[-1] if ids[-1] in (255, 65535) and apart else None
 
 
 def _value_marker(values: Array) -> float | None:
