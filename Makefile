@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := --config small.yaml --config demo.yaml --fold 1
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo bench-fewshot test test-slow lint
 
 install: $(INSTALLED)
 
@@ -20,8 +20,12 @@ demo: $(INSTALLED)
 	$(BIN)/unidense-pl fit --config meta.yaml $(DEMO)
 	$(BIN)/unidense-pl test $(DEMO)
 
+bench-fewshot: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python benchmarks/fewshot.py
+
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow -rP
