@@ -23,7 +23,7 @@ CROP, BATCH = 48, 8
 PASSES, LEAST_STEPS, MOST_STEPS = 8, 50, 600
 ADAM_RATE, MUON_RATE = 3e-3, 0.02
 ZOOM, STRETCH, TURN = 0.35, 0.175, 0.2  # the most, as logarithms and in radians
-USUAL_TRUST = 0.6  # the readout errs in other places than the refiner, so a mixture beats both
+USUAL_TRUST = 0.7  # the readout errs in other places than the refiner, so a mixture beats both
 TRUSTS = {0.0: 0.9, USUAL_TRUST: 1.0, 1.0: 1.0}  # each with a factor on its error: a small gain on few images is luck
 JUDGED_BATCHES = 16
 
@@ -57,7 +57,7 @@ def train_refiner(
 
     def loss(twin: Refiner, batch: Batch) -> Tensor:
         images, guesses, labels = batch
-        output = twin(images, guesses).contiguous()
+        output = resize(twin(images, guesses).contiguous(), labels.shape[-2:])  # as a prediction is enlarged
         return task.loss(output, labels).mean() + (_dice(task, output, labels) if classes else 0)
 
     # For values such as depth it would only learn the support images by heart, so some are kept back to judge it.
@@ -129,7 +129,7 @@ def _cut(
         if not len(rows):
             continue
         images[rows] = _sample(support.image(index, size), frames[rows], 2 * CROP).half()
-        cut = _sample(support.label(index, grid), frames[rows], CROP, "nearest")
+        cut = _sample(support.label(index, size), frames[rows], 2 * CROP, "nearest")
         labels = cut.new_empty(len(frames), *cut.shape[1:]) if labels is None else labels
         labels[rows] = cut
     assert labels is not None
