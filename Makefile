@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := --config small.yaml --config demo.yaml --fold 1
 
-.PHONY: install demo bench-fewshot test test-slow lint
+.PHONY: install demo bench bench-fewshot test test-slow lint
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ demo: $(INSTALLED)
 	$(BIN)/unidense-pl fit --config pretrain.yaml $(DEMO)
 	$(BIN)/unidense-pl fit --config meta.yaml $(DEMO)
 	$(BIN)/unidense-pl test $(DEMO)
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/speed
 
 bench-fewshot: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"

@@ -1,6 +1,6 @@
 """The README's picture: a task learned from ten rendered rooms, on rooms that it has not seen.
 
-    python scripts/picture.py docs/rooms.jpg
+python scripts/picture.py docs/rooms.jpg
 """
 
 import sys

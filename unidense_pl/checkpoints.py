@@ -11,6 +11,7 @@ from torch import Tensor
 
 from unidense_pl.errors import UserError
 from unidense_pl.files import atomic, check_format
+from unidense_pl.models.convolution import speed_up
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
 
@@ -80,6 +81,7 @@ class Checkpoint:
     def network(self) -> UniDense:
         network = UniDense.shell(self.header["architecture"])
         network.load_state_dict(self.part("network"), assign=True)
+        speed_up(network)
         return network
 
     def meta_routers(self, network: UniDense) -> MetaRouters:

@@ -5,12 +5,19 @@ import torch
 import torch.nn.functional as F
 from helpers import relative_error
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from unidense_pl.moe.convert import Affine, convert_attention, convert_mlp
+from unidense_pl.moe.experts import Fused, Looped, Masked
 from unidense_pl.moe.layers import GEGLU
-from unidense_pl.moe.router import Gate, Router, RouterSet
+from unidense_pl.moe.router import Gate, Router, RouterSet, side_by_side
 
 WIDTH, HEADS = 32, 4
+
+
+@pytest.fixture(params=[Looped, Fused, Masked])
+def dispatch(request, monkeypatch):
+    monkeypatch.setattr("unidense_pl.moe.layers.best_dispatch", lambda device: request.param)
 
 
 def build(kind, grouped):
@@ -60,7 +67,7 @@ def plain_layer(kind, layer, x, router):
 @pytest.mark.parametrize("kind", ["attention", "geglu", "plain"])
 @pytest.mark.parametrize("grouped", [True, False], ids=["G=k", "G=1"])
 @pytest.mark.parametrize(("shape", "pull"), [((2, 9), 0.1), ((1, 1), 0.1), ((3, 5), 10)], ids=["", "one", "skewed"])
-def test_outputs_and_gradients_match_the_equations(kind, grouped, shape, pull):
+def test_outputs_and_gradients_match_the_equations(kind, grouped, shape, pull, dispatch):
     layer, x = build(kind, grouped), torch.randn(*shape, WIDTH, requires_grad=True)
     weight = (0.05 * torch.randn(WIDTH, layer.gate.experts)).requires_grad_()
     router = Router(weight, shift=(pull * torch.randn(WIDTH)).requires_grad_())
@@ -75,18 +82,37 @@ def test_outputs_and_gradients_match_the_equations(kind, grouped, shape, pull):
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__.endswith("mm"):
+            self.dtypes.append(args[0].dtype)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("grouped", [True, False])
+def test_tasks_side_by_side_get_what_each_gets_alone(grouped):
+    layer, x = build("attention", grouped), torch.randn(6, 9, WIDTH)
+    tasks = [[Router(torch.randn(WIDTH, 12))] for _ in range(3)]
+    output, usage = layer(x, *side_by_side(tasks))
+    for number, (router,) in enumerate(tasks):
+        together = output.chunk(3)[number], (usage.probability[number], usage.frequency[number])
+        torch.testing.assert_close(together, layer(x.chunk(3)[number], router))
+
+
 @pytest.mark.parametrize("kind", ["attention", "geglu"])
-def test_under_autocast_experts_run_in_bf16_and_routers_choose_as_in_fp32(kind, monkeypatch):
+def test_under_autocast_experts_run_in_bf16_and_routers_choose_as_in_fp32(kind, dispatch):
     layer, x = build(kind, True), torch.randn(2, 50, WIDTH)
     (router,) = RouterSet([layer.gate])()
     exact, exact_usage = layer(x, router)
-    dtypes, grouped_mm = [], F.grouped_mm
-    monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: dtypes.append(a.dtype) or grouped_mm(a, b, offs=offs))
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16), Products() as products:
         output, usage = layer(x, router)
     output.sum().backward()  # a gradient of stride 0, which grouped_mm itself refuses
 
-    assert dtypes == [torch.bfloat16] * 2
+    assert products.dtypes[0] == torch.float32 and set(products.dtypes[1:]) == {torch.bfloat16}  # the router is first
     assert torch.equal(usage.frequency, exact_usage.frequency)
     assert relative_error(output, exact) < 0.02
     assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
@@ -94,7 +120,7 @@ def test_under_autocast_experts_run_in_bf16_and_routers_choose_as_in_fp32(kind, 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("kind", ["attention", "geglu"])
-def test_in_bf16_an_empty_expert_gets_a_zero_gradient_and_the_others_the_right_one(device, kind):
+def test_in_bf16_an_empty_expert_gets_a_zero_gradient_and_the_others_the_right_one(device, kind, dispatch):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     layer, x = build(kind, True).to(device), torch.randn(3, 37, WIDTH, device=device)

@@ -35,13 +35,14 @@ def test_stage_1_trains_everything_but_the_vae(tiny_diffusion, shards):
     assert len(vae) > 100 and changed(before, module.state_dict()) == before.keys() - vae
 
 
-def test_stage_1_follows_the_gradient_of_eq_13_in_any_micro_batches(tiny_diffusion, shards):
+@pytest.mark.parametrize("micro_batch", [3, 16])
+def test_stage_1_follows_the_gradient_of_eq_13_in_any_micro_batches(micro_batch, tiny_diffusion, shards):
     module = stage1(tiny_diffusion, router_noise=False, information_weight=5.0, recompute=True)
     module.balance.data = torch.linspace(0.5, 1.5, 8)
     for parameter in module.routers.parameters():
         parameter.data *= 300
-    data = TaskonomyDataModule(str(shards), batch_size=3, micro_batch=2)
-    views = read(data, training_batch(data.open("train"), ALL_KINDS, 0, 3, 0))
+    data = TaskonomyDataModule(str(shards), batch_size=4, micro_batch=micro_batch)
+    views = read(data, training_batch(data.open("train"), ALL_KINDS, 0, 4, 0))
 
     plain, total, usages = copy.deepcopy(module), 0, []
     plain.network.recompute_activations(False)

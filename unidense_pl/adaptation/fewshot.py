@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 
 import torch
 from torch import Tensor
 
-from unidense_pl.adaptation.loop import Phase, bind, tune
+from unidense_pl.adaptation.loop import Phase, bind, precast, tune
 from unidense_pl.adaptation.ridge import solve_readout
 from unidense_pl.errors import UserError
 from unidense_pl.models.meta import MetaRouters
@@ -104,10 +103,13 @@ def learn_task(
     model = task_model(network, meta, task.channels, seed)
     if meta is not None:
         model.embedding = embed(meta, task, images, labels, most)
-    inputs = network.encode(images, most)
+    quick = model if recipe.rest_scale else model.on(precast(network))
+    inputs = quick.network.encode(images, most)
+    if not recipe.rest_scale and len(images) < recipe.steps * recipe.batch_size:  # each image comes again
+        inputs = quick.network.start(inputs, most)
 
     bar = partial(progress, disable=not verbose)
-    solve_readout(model.readout, task, bar(_examples(model, inputs, labels, most), "solving", len(images)))
+    solve_readout(model.readout, task, bar(_examples(quick, inputs, labels, most), "solving", len(images)))
 
     def loss(twin: TaskModel, part: tuple[Tensor, int]) -> Tensor:
         rows, batch_size = part
@@ -115,15 +117,14 @@ def learn_task(
 
     with bar(_batches(len(images), recipe.batch_size, seed), "tuning", recipe.steps) as batches:
         parts = ([(rows, len(batch)) for rows in batch.split(most)] for batch in batches)
-        return Adapted(model, tune(model, parts, loss, recipe.phases()))
+        return Adapted(model, tune(quick, parts, loss, recipe.phases()))
 
 
 def _examples(model: TaskModel, inputs: Inputs, labels: Tensor, batch_size: int) -> Iterator[tuple[Features, Tensor]]:
     for start in range(0, len(labels), batch_size):
         rows = slice(start, start + batch_size)
         features, _ = model.features(inputs.take(rows))
-        for index, truth in enumerate(labels[rows]):
-            yield features.map(itemgetter(slice(index, index + 1))), truth[None]
+        yield from zip(features.chunk(len(features.fine)), labels[rows].split(1), strict=True)
 
 
 def _batches(count: int, batch_size: int, seed: int) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from unidense_pl.adaptation.muon import Muon
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import full_precision
+from unidense_pl.moe.experts import GroupedLinear, compute_dtype
 
 Model = TypeVar("Model", bound=nn.Module)
 Part = TypeVar("Part")
@@ -42,6 +43,13 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> Model:
     """
     own = chain(model.named_parameters(), model.named_buffers())
     return copy.deepcopy(model, {id(tensor): tensors.get(name, tensor.detach()) for name, tensor in own})
+
+
+def precast(model: Model) -> Model:
+    """A frozen twin that holds its matrices and kernels in autocast's type, so that no pass has to cast them."""
+    layers = (item for item in model.named_modules() if isinstance(item[1], nn.Linear | nn.Conv2d | GroupedLinear))
+    weights = {f"{name}.weight": layer.weight.detach() for name, layer in layers}
+    return bind(model, {name: weight.to(compute_dtype(weight.device)) for name, weight in weights.items()})
 
 
 def tune(

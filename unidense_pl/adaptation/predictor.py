@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unidense_pl.adaptation.bases import Base
 from unidense_pl.adaptation.fewshot import task_model
+from unidense_pl.adaptation.loop import precast
 from unidense_pl.adaptation.scoring import Scores
 from unidense_pl.adaptation.taskfile import read_task, write_task
 from unidense_pl.data.census import Code
@@ -96,7 +97,12 @@ class Predictor:
     def output(self, prepared: Tensor) -> Tensor:
         device = self.viewer.model.readout.fine.weight.device
         with best_precision(device):
-            return self.viewer(prepared.to(device))
+            return self._quick(prepared.to(device))
+
+    @cached_property
+    def _quick(self) -> Viewer:
+        model = self.viewer.model
+        return Viewer(model.on(precast(model.network)), self.viewer.plan, self.viewer.refiner)
 
     def decide(self, output: Tensor, size: Sequence[int]) -> Array:
         """[*size, channels]: the classes' numbers, or values in their unit."""

@@ -41,7 +41,14 @@ class Backbone(Part, ABC):
         """The part that no stage trains, for RGB images in [0, 1]. Callers reuse it across tasks and steps."""
 
     @abstractmethod
-    def forward(self, encoded: Tensor, routers: Sequence[Router]) -> tuple[list[Tensor], list[Usage]]: ...
+    def start(self, encoded: Tensor) -> list[Tensor]:
+        """The layers before the first router, which give the same for every task."""
+
+    @abstractmethod
+    def forward(
+        self, encoded: Tensor, routers: Sequence[Router], started: Sequence[Tensor] = ()
+    ) -> tuple[list[Tensor], list[Usage]]:
+        """`started` is the result of `start`, if the caller has it."""
 
     def run_transformer(
         self, block: nn.Module, tokens: Tensor, routers: Iterator[Router], usage: list[Usage]

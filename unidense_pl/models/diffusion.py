@@ -5,7 +5,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from unidense_pl.errors import UserError
+from unidense_pl.models.convolution import Residual, Upsampler
 
 SD15 = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 
@@ -35,6 +38,15 @@ def load_part(class_name: str, source: str, subfolder: str | None, config: dict[
             "`--model.backbone.source sd15`. `--config small.yaml` runs without Stable Diffusion."
         ) from error
     return model
+
+
+def streamline(module: nn.Module) -> None:
+    """Put our own residual blocks and upsamplers in the place of diffusers', with the same weights and names."""
+    for name, child in module.named_children():
+        if ours := {"ResnetBlock2D": Residual, "Upsample2D": Upsampler}.get(type(child).__name__):
+            module.add_module(name, ours(child))
+        else:
+            streamline(child)
 
 
 def config_of(model: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Heads: from a backbone's feature maps to the features that a task's readout reads."""
 
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone, Part, resize
-from unidense_pl.models.diffusion import config_of, load_part
+from unidense_pl.models.diffusion import config_of, load_part, streamline
 from unidense_pl.models.readout import Features, Readout
 
 
@@ -67,7 +68,7 @@ class VAEDecoderHead(Head):
 
         self.aggregation = Aggregation(backbone.widths, width)
         self.to_latent = nn.Conv2d(width, model.config.latent_channels, 1)
-        decoder = model.decoder
+        streamline(decoder := model.decoder)
         self.fine_width = decoder.conv_out.in_channels
         self.decoder = nn.ModuleList(
             [
@@ -89,18 +90,9 @@ class VAEDecoderHead(Head):
         return Readout(channels, self.fine_width, kernel=3)
 
 
-class _Untimed(nn.Module):
-    def __init__(self, resnet: nn.Module) -> None:
-        super().__init__()
-        self.resnet = resnet
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.resnet(x, None)
-
-
 def _layers_of(block: Any) -> list[nn.Module]:
     """A decoder block layer by layer, so that recomputing holds one layer's activations at a time."""
-    return [*map(_Untimed, block.resnets), *(block.upsamplers or ())]
+    return [*(nn.Sequential(OrderedDict(resnet=resnet)) for resnet in block.resnets), *(block.upsamplers or ())]
 
 
 class LightHead(Head):

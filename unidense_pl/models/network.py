@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unidense_pl.models.backbone import Backbone
+from unidense_pl.models.convolution import speed_up
 from unidense_pl.models.heads import BareHead, Head, LightHead, VAEDecoderHead
 from unidense_pl.models.readout import Features, Readout
 from unidense_pl.models.unet import MoEUNetBackbone
@@ -20,13 +21,18 @@ PARTS: dict[str, Any] = {
 
 
 class Inputs(NamedTuple):
-    """RGB images in [0, 1], and what the backbone's frozen encoder makes of them."""
+    """RGB images in [0, 1], what the backbone's frozen encoder makes of them, and perhaps its `start` too."""
 
     images: Tensor
     encoded: Tensor
+    started: Sequence[Tensor] = ()
 
     def take(self, rows: slice | Tensor) -> "Inputs":
-        return Inputs(self.images[rows], self.encoded[rows])
+        return Inputs(self.images[rows], self.encoded[rows], [tensor[rows] for tensor in self.started])
+
+    def repeat(self, times: int) -> "Inputs":
+        images, encoded, *started = (torch.cat([x] * times) for x in (self.images, self.encoded, *self.started))
+        return Inputs(images, encoded, started)
 
 
 class UniDense(nn.Module):
@@ -34,13 +40,19 @@ class UniDense(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.head = head
+        speed_up(self)
 
     def encode(self, images: Tensor, batch_size: int | None = None) -> Inputs:
         parts = images.split(batch_size or len(images))
         return Inputs(images, torch.cat([self.backbone.encode(part) for part in parts]))
 
+    def start(self, inputs: Inputs, batch_size: int | None = None) -> Inputs:
+        """For several tasks or steps on the same images, while the backbone's weights stay as they are."""
+        parts = map(self.backbone.start, inputs.encoded.split(batch_size or len(inputs.encoded)))
+        return inputs._replace(started=[torch.cat(tensors) for tensors in zip(*parts, strict=True)])
+
     def forward(self, inputs: Inputs, routers: Sequence[Router]) -> tuple[Features, list[Usage]]:
-        maps, usage = self.backbone(inputs.encoded, routers)
+        maps, usage = self.backbone(inputs.encoded, routers, inputs.started)
         return self.head(maps, inputs.images), usage
 
     def recompute_activations(self, enabled: bool) -> None:
@@ -94,6 +106,10 @@ class TaskModel(nn.Module):
         self.readout = readout
         self.projections = projections
         self.register_buffer("embedding", embedding)
+
+    def on(self, network: UniDense) -> "TaskModel":
+        """The same task, with the same tensors, on a twin of the network."""
+        return TaskModel(network, self.routers, self.readout, self.projections, self.embedding)
 
     def features(self, inputs: Inputs) -> tuple[Features, list[Usage]]:
         with torch.autocast(inputs.images.device.type, enabled=False):

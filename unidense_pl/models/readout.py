@@ -16,6 +16,11 @@ class Features(NamedTuple):
     def map(self, change: Callable[[Tensor], Tensor]) -> "Features":
         return Features(change(self.fine), None if self.coarse is None else change(self.coarse))
 
+    def chunk(self, count: int) -> list["Features"]:
+        """Equal runs of the images."""
+        coarse = [None] * count if self.coarse is None else self.coarse.chunk(count)
+        return list(map(Features, self.fine.chunk(count), coarse))
+
 
 class Readout(nn.Module):
     """Linear in its features: a convolution of the fine ones plus an upsampled 1 x 1 convolution of the coarse."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone
-from unidense_pl.models.diffusion import SD15, config_of, load_part
+from unidense_pl.models.diffusion import SD15, config_of, load_part, streamline
 from unidense_pl.moe.convert import Affine, convert_attention, convert_mlp
 from unidense_pl.moe.layers import GEGLU, MoEBlock
 from unidense_pl.moe.router import Router, Usage
@@ -71,7 +71,8 @@ class MoEUNetBackbone(Backbone):
         unet = load_part("UNet2DConditionModel", source, "unet", (blueprint or {}).get("unet"))
         vae = load_part("AutoencoderKL", source, "vae", (blueprint or {}).get("vae"))
         self.blueprint = {"unet": config_of(unet), "vae": config_of(vae)}
-        if unet.config.use_linear_projection or unet.config.transformer_layers_per_block != 1:
+        usual = {"use_linear_projection": False, "transformer_layers_per_block": 1, "mid_block_scale_factor": 1}
+        if any(unet.config[key] != value for key, value in usual.items()):
             raise UserError(f"{source!r} does not have the architecture of Stable Diffusion 1.x. Use {SD15}.")
 
         self.encoder = nn.Sequential(vae.encoder, vae.quant_conv).requires_grad_(False)
@@ -80,6 +81,7 @@ class MoEUNetBackbone(Backbone):
         self.widths = list(reversed(unet.config.block_out_channels))
 
         _fold_time(unet)
+        streamline(nn.ModuleList([unet, vae]))
         numbers = count()
 
         def level(block: Any, resamplers: Sequence[nn.Module] | None = None) -> Level:
@@ -90,7 +92,7 @@ class MoEUNetBackbone(Backbone):
                     continue
                 transformer = block.attentions[index]
                 dense = transformer.transformer_blocks[0]
-                inner = _convert(dense, copies, slices, grouped) if next(numbers) % 2 else DenseBlock(dense)
+                inner = convert_block(dense, copies, slices, grouped) if next(numbers) % 2 else DenseBlock(dense)
                 layers.append(Layer(resnet, transformer, inner))
             return Level(layers, resamplers)
 
@@ -104,12 +106,17 @@ class MoEUNetBackbone(Backbone):
         mean, _ = self.encoder(2 * self.to_stride(images) - 1).chunk(2, 1)
         return mean.float() * self.latent_scale
 
-    def forward(self, encoded: Tensor, routers: Sequence[Router]) -> tuple[list[Tensor], list[Usage]]:
-        remaining = iter(routers)
+    def start(self, encoded: Tensor) -> list[Tensor]:
+        stem = self.stem(encoded)
+        return [stem, self._run_layer(self.down[0].layers[0], stem, iter(()), [])]
+
+    def forward(
+        self, encoded: Tensor, routers: Sequence[Router], started: Sequence[Tensor] = ()
+    ) -> tuple[list[Tensor], list[Usage]]:
+        remaining, skips = iter(routers), list(started or self.start(encoded))
         usage: list[Usage] = []
-        skips = [self.stem(encoded)]
-        for level in self.down:
-            for layer in level.layers:
+        for number, level in enumerate(self.down):
+            for layer in list(level.layers)[0 if number else 1 :]:
                 skips.append(self._run_layer(layer, skips[-1], remaining, usage))
             if level.resample is not None:
                 skips.append(level.resample(skips[-1]))
@@ -128,12 +135,12 @@ class MoEUNetBackbone(Backbone):
         return maps, usage
 
     def _run_layer(self, layer: Layer, x: Tensor, routers: Iterator[Router], usage: list[Usage]) -> Tensor:
-        x = self.run(layer.resnet, x, None)
+        x = self.run(layer.resnet, x)
         if layer.block is None:
             return x
-        tokens = layer.enter(layer.norm(x)).flatten(2).transpose(1, 2).contiguous()
+        tokens = layer.enter(layer.norm(x)).permute(0, 2, 3, 1).flatten(1, 2)
         tokens = self.run_transformer(layer.block, tokens, routers, usage)
-        return x + layer.leave(tokens.transpose(1, 2).unflatten(2, x.shape[-2:]).contiguous())
+        return x + layer.leave(tokens.unflatten(1, x.shape[-2:]).permute(0, 3, 1, 2))
 
 
 @torch.no_grad()
@@ -143,10 +150,9 @@ def _fold_time(unet: Any) -> None:
     for block in (*unet.down_blocks, unet.mid_block, *unet.up_blocks):
         for resnet in block.resnets:
             resnet.conv1.bias = nn.Parameter(resnet.conv1.bias + resnet.time_emb_proj(resnet.nonlinearity(embedding)))
-            resnet.time_emb_proj = None
 
 
-def _convert(block: Any, copies: int, slices: int, grouped: bool) -> MoEBlock:
+def convert_block(block: Any, copies: int, slices: int, grouped: bool) -> MoEBlock:
     attn, (geglu, _, down) = block.attn1, block.ff.net
     qkv = Affine(torch.cat([layer.weight.detach() for layer in (attn.to_q, attn.to_k, attn.to_v)]), None)
     attention = convert_attention(qkv, Affine.of(attn.to_out[0]), attn.heads, copies, grouped)

@@ -48,16 +48,20 @@ class ViTBackbone(Backbone):
         mean, deviation = (images.new_tensor(self.blueprint[key])[:, None, None] for key in ("mean", "std"))
         return (self.to_stride(images) - mean) / deviation
 
-    def forward(self, encoded: Tensor, routers: Sequence[Router]) -> tuple[list[Tensor], list[Usage]]:
-        patches = self.vit.patch_embed(encoded)  # [B, h, w, D]
-        tokens = self.vit.norm_pre(self.vit._pos_embed(patches))
-        remaining, maps = iter(routers), []
+    def start(self, encoded: Tensor) -> list[Tensor]:
+        return [self.run(self.vit.blocks[0], self.vit.norm_pre(self.vit._pos_embed(self.vit.patch_embed(encoded))))]
+
+    def forward(
+        self, encoded: Tensor, routers: Sequence[Router], started: Sequence[Tensor] = ()
+    ) -> tuple[list[Tensor], list[Usage]]:
+        (tokens,), remaining, maps = started or self.start(encoded), iter(routers), []
         usage: list[Usage] = []
         for index, block in enumerate(self.vit.blocks):
-            tokens = self.run_transformer(block, tokens, remaining, usage)
+            if index:
+                tokens = self.run_transformer(block, tokens, remaining, usage)
             if index in self.taps:
-                grid = self.vit.norm(tokens[:, self.vit.num_prefix_tokens :]).view(patches.shape)
-                maps.append(grid.permute(0, 3, 1, 2))
+                patches = self.vit.norm(tokens[:, self.vit.num_prefix_tokens :])
+                maps.append(patches.unflatten(1, (encoded.shape[2] // self.stride, -1)).permute(0, 3, 1, 2))
         return maps[::-1], usage
 
 

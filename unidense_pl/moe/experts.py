@@ -1,46 +1,21 @@
-"""Stacked expert weights, applied as grouped matrix products to tokens sorted by expert.
+"""Stacked expert weights, and three ways to take tokens to them and back. All give the same result.
 
-Shapes: T tokens, K experts chosen for each, E experts. A "slot" is one of the T * K (token, expert) pairs.
+Shapes: T tokens, K experts chosen for each, E experts. A "slot" is one of the T * K (token, expert) pairs, and "rows"
+have one row for each slot, in an order of the dispatch's own.
 """
+
+from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unidense_pl.moe.router import Choice
-
 ALIGNMENT = 8  # grouped_mm needs rows of a multiple of 16 bytes, in bf16 too
 
 
-class Dispatch:
-    """Moves rows between the order of tokens and the order of experts. Every slot is kept."""
-
-    def __init__(self, choice: Choice) -> None:
-        self.groups = len(choice.usage.probability)
-        self.top_k = choice.experts.shape[1]
-        chosen = choice.experts.flatten()
-        self.experts, self.slots = chosen.sort() if torch.compiler.is_exporting() else chosen.sort(stable=True)
-        self.tokens = self.slots // self.top_k
-        self.places = torch.empty_like(self.slots).scatter_(
-            0, self.slots, torch.arange(len(self.slots), device=self.slots.device)
-        )
-        self.ends = choice.counts.cumsum(0, dtype=torch.int32)
-
-    def spread(self, tokens: Tensor) -> Tensor:
-        """[T, D] to sorted rows, one for each of a token's experts."""
-        return tokens.to(compute_dtype(tokens)).index_select(0, self.tokens)
-
-    def sort(self, slots: Tensor) -> Tensor:
-        """[T, K, D] to sorted rows."""
-        return slots.flatten(0, 1).index_select(0, self.slots)
-
-    def unsort(self, rows: Tensor) -> Tensor:
-        """Sorted rows to [T, K, D]."""
-        return rows.index_select(0, self.places).unflatten(0, (-1, self.top_k))
-
-
 class GroupedLinear(nn.Module):
-    """E linear layers: `weight` is [E, out, in] and `bias` is [E, out]."""
+    """E linear layers: `weight` is [E, out, in] and `bias` is [E, out]. A `Dispatch` applies them."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -49,26 +24,162 @@ class GroupedLinear(nn.Module):
         self.weight = nn.Parameter(weight.contiguous())
         self.bias = None if bias is None else nn.Parameter(bias.contiguous())
 
-    def forward(self, rows: Tensor, dispatch: Dispatch) -> Tensor:
-        dtype = compute_dtype(rows)  # grouped_mm ignores autocast
-        if torch.compiler.is_exporting():
-            output = self._by_every_expert(rows, dispatch)
-        else:
-            output = F.grouped_mm(rows.to(dtype), self.weight.to(dtype).mT, offs=dispatch.ends)
-        if self.bias is None:
-            return output
+
+class Dispatch(ABC):
+    """For `experts`, which is [T, K], and the `counts` of slots that each expert has."""
+
+    def __init__(self, experts: Tensor, counts: Tensor) -> None:
+        self.top_k, self.dtype = experts.shape[1], compute_dtype(experts.device)
+
+    @abstractmethod
+    def spread(self, tokens: Tensor, layer: GroupedLinear) -> Tensor:
+        """Rows: each token through each of its experts."""
+
+    @abstractmethod
+    def collect(self, rows: Tensor, layer: GroupedLinear) -> Tensor:
+        """[T, out]: each row through its expert, without a bias, summed for each token."""
+
+    def to_rows(self, slots: Tensor) -> Tensor:
+        return slots.flatten(0, 1)
+
+    def to_slots(self, rows: Tensor) -> Tensor:
+        """[T, K, width]"""
+        return rows.unflatten(0, (-1, self.top_k))
+
+
+class Masked(Dispatch):
+    """One plain product with every expert. It multiplies E / K times as much, but neither sorts nor waits."""
+
+    def __init__(self, experts: Tensor, counts: Tensor) -> None:
+        super().__init__(experts, counts)
+        self.experts = experts[..., None]
+
+    def spread(self, tokens: Tensor, layer: GroupedLinear) -> Tensor:
+        every = F.linear(tokens, layer.weight.flatten(0, 1), None if layer.bias is None else layer.bias.flatten())
+        width = layer.weight.shape[1]
+        return self.to_rows(every.unflatten(1, (-1, width)).gather(1, self.experts.expand(-1, -1, width)))
+
+    def collect(self, rows: Tensor, layer: GroupedLinear) -> Tensor:
+        slots = self.to_slots(rows)
+        every = slots.new_zeros(len(slots), len(layer.weight), rows.shape[1])
+        return every.scatter(1, self.experts.expand_as(slots), slots).flatten(1) @ layer.weight.mT.flatten(0, 1)
+
+
+class Sorted(Dispatch, ABC):
+    """Rows are in the order of their experts."""
+
+    def __init__(self, experts: Tensor, counts: Tensor) -> None:
+        super().__init__(experts, counts)
+        self.experts, self.slots = experts.flatten().sort(stable=True)
+        self.tokens, order = self.slots // self.top_k, torch.arange(len(self.slots), device=experts.device)
+        self.places = torch.empty_like(self.slots).scatter_(0, self.slots, order)
+
+    def to_rows(self, slots: Tensor) -> Tensor:
+        return _Permute.apply(super().to_rows(slots), self.slots, self.places)
+
+    def to_slots(self, rows: Tensor) -> Tensor:
+        return super().to_slots(_Permute.apply(rows, self.places, self.slots))
+
+
+class _Permute(torch.autograd.Function):
+    """Knowing the inverse, the backward pass gathers too, where `index_select` would zero and add."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, ctx.inverse), None, None
+
+
+class Fused(Sorted):
+    """One grouped product, for GPUs that have a kernel for it. It ignores autocast."""
+
+    def __init__(self, experts: Tensor, counts: Tensor) -> None:
+        super().__init__(experts, counts)
+        self.ends = counts.cumsum(0, dtype=torch.int32)
+
+    def spread(self, tokens: Tensor, layer: GroupedLinear) -> Tensor:
+        rows = self._product(tokens.to(self.dtype).index_select(0, self.tokens), layer)
         # Gathered before the cast, so that the gradient's sum over thousands of rows is not taken in bf16.
-        return output + self.bias.index_select(0, dispatch.experts).to(dtype)
+        return rows if layer.bias is None else rows + layer.bias.index_select(0, self.experts).to(self.dtype)
 
-    def _by_every_expert(self, rows: Tensor, dispatch: Dispatch) -> Tensor:
-        """ONNX has no grouped product. Groups have equally many rows: apply all of a group's experts, and keep one."""
-        experts, outputs, inputs = self.weight.shape
-        every = rows.view(dispatch.groups, -1, inputs) @ self.weight.view(dispatch.groups, -1, inputs).mT
-        members = experts // dispatch.groups
-        chosen = torch.arange(len(rows), device=rows.device) * members + dispatch.experts % members
-        return every.reshape(-1, outputs).index_select(0, chosen)
+    def collect(self, rows: Tensor, layer: GroupedLinear) -> Tensor:
+        return self.to_slots(self._product(rows.to(self.dtype), layer)).sum(1)
+
+    def _product(self, rows: Tensor, layer: GroupedLinear) -> Tensor:
+        return F.grouped_mm(rows, layer.weight.to(self.dtype).mT, offs=self.ends)
 
 
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+class Looped(Sorted):
+    """Expert by expert, for CPUs: an expert's tokens are gathered, multiplied and added back while in the cache."""
+
+    def __init__(self, experts: Tensor, counts: Tensor) -> None:
+        super().__init__(experts, counts)
+        self.counts, self.length = counts.tolist(), len(experts)
+
+    def spread(self, tokens: Tensor, layer: GroupedLinear) -> Tensor:
+        bias = None if layer.bias is None else layer.bias.to(self.dtype)
+        return _Loop.apply(tokens.to(self.dtype), layer.weight.to(self.dtype), bias, self, True)
+
+    def collect(self, rows: Tensor, layer: GroupedLinear) -> Tensor:
+        return _Loop.apply(rows.to(self.dtype), layer.weight.to(self.dtype), None, self, False)
+
+    def pieces(self, rows: Tensor) -> enumerate[tuple[Tensor, Tensor]]:
+        """Each expert's tokens, by their index, and its rows."""
+        return enumerate(zip(self.tokens.split(self.counts), rows.split(self.counts), strict=True))
+
+    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, spreading: bool) -> Tensor:
+        if not spreading:
+            total = x.new_zeros(self.length, weight.shape[1])
+            for expert, (tokens, part) in self.pieces(x):
+                total.index_add_(0, tokens, part @ weight[expert].T)
+            return total
+        rows = x.new_empty(len(self.tokens), weight.shape[1])
+        for expert, (tokens, part) in self.pieces(rows):
+            torch.mm(x.index_select(0, tokens), weight[expert].T, out=part)
+            if bias is not None:
+                part += bias[expert]
+        return rows
+
+
+class _Loop(torch.autograd.Function):
+    """Spreading and collecting are each other's transpose. No copy of the gathered tokens is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, loop: Looped, spreading: bool) -> Tensor:
+        ctx.loop, ctx.spreading = loop, spreading
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return loop.product(x, weight, bias, spreading)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), gradient = ctx.saved_tensors, gradient.contiguous()
+        for_x = for_weight = for_bias = None
+        if ctx.needs_input_grad[0]:
+            for_x = ctx.loop.product(gradient, weight.mT, None, not ctx.spreading)
+        if ctx.needs_input_grad[1]:
+            for_weight = torch.empty_like(weight)
+            for expert, (tokens, part) in ctx.loop.pieces(gradient if ctx.spreading else x):
+                gathered = (x if ctx.spreading else gradient).index_select(0, tokens)
+                after, before = (part, gathered) if ctx.spreading else (gathered, part)
+                torch.mm(after.T, before, out=for_weight[expert])
+        if ctx.needs_input_grad[2]:
+            for_bias = torch.stack([part.sum(0) for _, (_, part) in ctx.loop.pieces(gradient)])
+        return for_x, for_weight, for_bias, None, None
+
+
+def best_dispatch(device: torch.device) -> type[Dispatch]:
+    if torch.compiler.is_exporting():  # ONNX has no grouped product
+        return Masked
+    if device.type == "cpu":
+        return Looped
+    # Elsewhere, as on an A100, grouped_mm is a loop that waits for the GPU.
+    has_kernel = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return Fused if has_kernel and compute_dtype(device) == torch.bfloat16 else Masked
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32

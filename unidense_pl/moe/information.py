@@ -42,12 +42,12 @@ class RunningInformation(nn.Module):
 
     @staticmethod
     def flatten(usage: Sequence[Usage]) -> Tensor:
-        return torch.cat([layer.probability.flatten() for layer in usage])
+        return torch.cat([layer.probability.flatten(-2) for layer in usage], -1)
 
-    def surrogate(self, task: int, probability: Tensor) -> Tensor:
-        """One task's term, for its flattened usage. The sum over tasks has the gradient of the information."""
-        slopes = [log_ratio(layer)[task].flatten() / (len(layer) * layer.shape[1]) for layer in self._layers()]
-        return (probability * torch.cat(slopes)).sum()
+    def surrogate(self, tasks: int | slice, probability: Tensor) -> Tensor:
+        """Some tasks' term, for their flattened usage. The sum over tasks has the gradient of the information."""
+        slopes = [log_ratio(layer).flatten(1) / (len(layer) * layer.shape[1]) for layer in self._layers()]
+        return (probability * torch.cat(slopes, 1)[tasks]).sum()
 
     def update(self, probability: Tensor) -> None:
         self.updates += 1

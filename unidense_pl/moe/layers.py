@@ -6,7 +6,7 @@ Shapes: B images, N tokens in each, D width, K experts for each token, G groups,
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unidense_pl.moe.experts import Dispatch, GroupedLinear
+from unidense_pl.moe.experts import GroupedLinear, best_dispatch
 from unidense_pl.moe.router import Gate, Router, Usage
 
 
@@ -26,15 +26,15 @@ class MoEAttention(nn.Module):
     def forward(self, x: Tensor, router: Router) -> tuple[Tensor, Usage]:
         tokens = x.flatten(0, 1)
         choice = self.gate(tokens, router)
-        dispatch = Dispatch(choice)
+        dispatch = best_dispatch(x.device)(choice.experts, choice.counts)
 
-        queries = dispatch.unsort(self.query(dispatch.spread(tokens), dispatch))
+        queries = dispatch.to_slots(dispatch.spread(tokens, self.query))
         queries = queries.unflatten(0, x.shape[:2]).transpose(1, 2)  # [B, K, N, H]
         keys, values = self.key_value(x).unflatten(-1, (2, self.gate.groups, -1)).permute(2, 0, 3, 1, 4)
         heads = F.scaled_dot_product_attention(queries, keys, values, enable_gqa=self.gate.groups < self.gate.top_k)
 
         heads = heads.transpose(1, 2).flatten(0, 1) * choice.gates[..., None]
-        mixed = dispatch.unsort(self.output(dispatch.sort(heads), dispatch)).sum(1)
+        mixed = dispatch.collect(dispatch.to_rows(heads), self.output)
         return (mixed + self.bias).view_as(x), choice.usage
 
 
@@ -52,11 +52,11 @@ class MoEMLP(nn.Module):
     def forward(self, x: Tensor, router: Router) -> tuple[Tensor, Usage]:
         tokens = x.flatten(0, 1)
         choice = self.gate(tokens, router)
-        dispatch = Dispatch(choice)
+        dispatch = best_dispatch(x.device)(choice.experts, choice.counts)
 
-        hidden = self.activation(self.up(dispatch.spread(tokens), dispatch))
-        hidden = hidden * dispatch.sort(choice.gates[..., None])
-        mixed = dispatch.unsort(self.down(hidden, dispatch)).sum(1)
+        hidden = self.activation(dispatch.spread(tokens, self.up))
+        hidden = hidden * dispatch.to_rows(choice.gates[..., None])
+        mixed = dispatch.collect(hidden, self.down)
         return (mixed + self.bias).view_as(x), choice.usage
 
 

@@ -18,7 +18,10 @@ NOISE_OFFSET = -5.0
 
 
 class Router(NamedTuple):
-    """The tensors that route one layer for one task."""
+    """The tensors that route one layer for one task.
+
+    With a first axis of tasks on `weight` and `noise`, each takes an equal run of the tokens. Usage then has it too.
+    """
 
     weight: Tensor  # [D, E]
     noise: Tensor | None = None  # [D, E], in pre-training only
@@ -57,24 +60,29 @@ class Gate:
             tokens = tokens.to(router.weight.dtype)
             if router.shift is not None:
                 tokens = tokens + router.shift
+            tokens = tokens.unflatten(0, (*router.weight.shape[:-2], -1))
             logits = tokens @ router.weight
             if router.noise is not None:
                 logits = logits + torch.randn_like(logits) * F.softplus(tokens @ router.noise + NOISE_OFFSET)
 
-            grouped = logits.unflatten(1, (self.groups, -1))
+            grouped = logits.unflatten(-1, (self.groups, -1))
             probability = grouped.softmax(-1)
-            best, within = grouped.topk(self.top_k // self.groups)
+            each = self.top_k // self.groups
+            best, within = grouped.max(-1, keepdim=True) if each == 1 else grouped.topk(each)
             first = torch.arange(0, self.experts, grouped.shape[-1], device=tokens.device)
-            experts = (within + first[:, None]).flatten(1)
+            experts = (within + first[:, None]).flatten(-2)
             if self.groups == 1:
-                gates = self.experts * probability.gather(-1, within).flatten(1)
+                gates = self.experts * probability.gather(-1, within).flatten(-2)
             else:
-                gates = self.top_k * best.flatten(1).softmax(-1)
+                gates = self.top_k * best.flatten(-2).softmax(-1)
 
             # bincount would wait for the GPU to learn the size of its output.
-            chosen = experts.flatten()
-            counts = chosen.new_zeros(self.experts).scatter_add_(0, chosen, torch.ones_like(chosen))
-            return Choice(experts, gates, counts, Usage(probability.mean(0), counts / len(tokens)))
+            chosen = experts.flatten(-2)
+            counts = chosen.new_zeros(*chosen.shape[:-1], self.experts).scatter_add_(
+                -1, chosen, torch.ones_like(chosen)
+            )
+            usage = Usage(probability.mean(-3), counts / tokens.shape[-2])
+            return Choice(experts.flatten(0, -2), gates.flatten(0, -2), counts.view(-1, self.experts).sum(0), usage)
 
 
 class RouterSet(nn.Module):
@@ -91,3 +99,11 @@ class RouterSet(nn.Module):
             Router(weight, noises[layer] if noises else None, shifts[layer] if shifts else None)
             for layer, weight in enumerate(self.weights)
         ]
+
+
+def side_by_side(tasks: Sequence[Sequence[Router]]) -> list[Router]:
+    """Several tasks' routers, for one pass over a batch that has an equal run of images for each."""
+    return [
+        Router._make(None if parts[0] is None else torch.stack(parts) for parts in zip(*layer, strict=True))
+        for layer in zip(*tasks, strict=True)
+    ]

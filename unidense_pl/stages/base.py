@@ -107,6 +107,13 @@ class TrainingStage(Stage):
             steps = (self.trainer.max_epochs or 1) * self.data.steps_per_epoch(self.episodic)
             self.trainer.fit_loop.epoch_loop.max_steps = max(1, math.ceil(round(steps, 6)))
 
+    def on_train_start(self) -> None:
+        # A fused optimizer takes its state to be laid out like the weights, and a checkpoint may hold it otherwise.
+        for parameter, state in self.trainer.optimizers[0].state.items():
+            for name, tensor in state.items():
+                if tensor.ndim and tensor.stride() != parameter.stride():
+                    state[name] = torch.empty_like(parameter).copy_(tensor)
+
     def accumulate(self, loss: Tensor, last: bool) -> None:
         """Add the gradient of this rank's part of the global loss. The last call of a step sums over ranks."""
         strategy = self.trainer.strategy

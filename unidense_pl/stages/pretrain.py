@@ -1,7 +1,8 @@
 """Stage 1: multi-task pre-training of the backbone, with routers and a readout for each base task."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,14 @@ from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.heads import Head
 from unidense_pl.models.network import Inputs, UniDense
 from unidense_pl.moe.information import RunningInformation
-from unidense_pl.moe.router import RouterSet, Usage
+from unidense_pl.moe.router import RouterSet, Usage, side_by_side
 from unidense_pl.reporting.figures import examples
 from unidense_pl.stages.base import TrainingStage
-from unidense_pl.tasks.taskonomy import base_tasks
+from unidense_pl.tasks.taskonomy import BenchmarkTask, base_tasks
 
 
 class MultiTaskPretrainModule(TrainingStage):
-    """Stage 1. Tasks are back-propagated one at a time, so memory is that of one task's micro-batch.
+    """Stage 1. An image counts towards a micro-batch once for each task that it is passed for.
 
     Args:
         backbone: The pretrained backbone, converted to experts.
@@ -72,17 +73,19 @@ class MultiTaskPretrainModule(TrainingStage):
         losses = torch.zeros_like(self.balance)
         probability = torch.zeros_like(self.information.probability)
         for views in batch:
-            inputs = self.network.encode(views.images())
-            share = len(views.keys) / self.data.batch_size
-            for index, task in enumerate(self.tasks):
-                output, usage = self(inputs, task.name)
-                loss, used = task.task.loss(output, views.labels(task)).mean(), self.information.flatten(usage)
-                objective = self._balanced(loss, self.balance[index])
-                objective = objective - self.information_weight * self.information.surrogate(index, used)
-                last = views is batch[-1] and task is self.tasks[-1]
+            inputs, labels = self.network.encode(views.images()), [views.labels(task) for task in self.tasks]
+            passes = self._passes(len(views.keys))
+            for rows, tasks in passes:
+                outputs, usage = self._together(inputs.take(rows), self.tasks[tasks])
+                parts = zip(self.tasks[tasks], outputs, labels[tasks], strict=True)
+                loss = torch.stack([task.task.loss(output, truth[rows]).mean() for task, output, truth in parts])
+                used, share = self.information.flatten(usage), len(outputs[0]) / self.data.batch_size
+                objective = self._balanced(loss, self.balance[tasks]).sum()
+                objective = objective - self.information_weight * self.information.surrogate(tasks, used)
+                last = views is batch[-1] and (rows, tasks) == passes[-1]
                 self.accumulate(share * objective + (self._touch_every_task() if last else 0), last)
-                losses[index] += share * loss.detach()
-                probability[index] += share * used.detach()
+                losses[tasks] += share * loss.detach()
+                probability[tasks] += share * used.detach()
 
         losses = self.total(losses)
         self.information.update(self.total(probability))
@@ -97,7 +100,7 @@ class MultiTaskPretrainModule(TrainingStage):
 
     def validation_step(self, batch: list[Views]) -> None:
         for views in batch:
-            inputs = self.network.encode(views.images())
+            inputs = self.network.start(self.network.encode(views.images()))
             for task in self.tasks:
                 (output, usage), labels = self(inputs, task.name), views.labels(task)
                 self.tally(f"loss/{task.name}", task.task.loss(output, labels).sum(), len(labels))
@@ -118,6 +121,19 @@ class MultiTaskPretrainModule(TrainingStage):
             [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()],
             fused=True,
         )
+
+    def _passes(self, images: int) -> list[tuple[slice, slice]]:
+        """Runs of images and of tasks, with as many tasks side by side as a micro-batch holds."""
+        tasks = min(len(self.tasks), self.data.micro_batch)
+        rows = self.data.micro_batch // tasks
+        corners = product(range(0, images, rows), range(0, len(self.tasks), tasks))
+        return [(slice(row, row + rows), slice(task, task + tasks)) for row, task in corners]
+
+    def _together(self, inputs: Inputs, tasks: Sequence[BenchmarkTask]) -> tuple[list[Tensor], list[Usage]]:
+        """One pass reads each weight and adds to its gradient once for all tasks, and shares the backbone's start."""
+        routers = side_by_side([self.routers[task.name]() for task in tasks])
+        features, usage = self.network(self.network.start(inputs).repeat(len(tasks)), routers)
+        return [self.readouts[t.name](own) for t, own in zip(tasks, features.chunk(len(tasks)), strict=True)], usage
 
     @staticmethod
     def _balanced(loss: Tensor, scale: Tensor) -> Tensor:

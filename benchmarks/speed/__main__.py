@@ -1,0 +1,95 @@
+"""The package's speed against a straightforward implementation of the same maths, at Stable Diffusion 1.5's size.
+
+    python benchmarks/speed [--out runs/bench.json] [--check]
+
+Weights are random and views are rendered, so nothing is downloaded. A GPU runs the paper's sizes, and a CPU small ones.
+Each implementation has a process to itself. Their results must agree, first on a narrow network and then at full size.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import torch
+from layers import layer_ratios
+from problem import Sizes, save_diffusion
+from works import VARIANTS, measure, measure_apart
+
+from unidense_pl.hardware import best_device, has_bf16
+
+CHECK = Sizes(side=128, batch=1, shots=2, steps=2, queries=1, repeats=1, narrow=True)
+SIZES = {
+    "cuda": Sizes(side=256, batch=16, shots=10, steps=30, queries=4, repeats=3),
+    "cpu": Sizes(side=128, batch=2, shots=4, steps=3, queries=1, repeats=2),
+}
+TRAINING = {("paper's head", "baseline"): 2, ("paper's head", "tuned"): 1.3, ("light head", "baseline"): 5}
+PREDICTION = {("paper's head", "baseline"): 1.5, ("light head", "baseline"): 2.5}
+
+
+def compare(sizes: Sizes, variants: list[str]) -> dict[str, dict]:
+    results, tolerance = {}, 0.1 if has_bf16(best_device()) else 0.01
+    with tempfile.TemporaryDirectory() as source:
+        save_diffusion(Path(source), sizes.narrow)
+        for variant in variants:
+            results[variant] = (measure if sizes.narrow else measure_apart)(variant, source, sizes)
+            for work, figures in results[variant].items():
+                line = f"{variant}, {work}: {figures['seconds']:.3g} s, {figures['gib']:.1f} GiB"
+                if variant not in ("baseline", "light head"):
+                    ours, theirs = (torch.tensor(results[name][work]["result"]) for name in (variant, "baseline"))
+                    line += f", {(gap := (ours - theirs).norm() / theirs.norm()):.1e} from the baseline's result"
+                    if not gap < tolerance:
+                        raise SystemExit(f"These do not agree. {line}")
+                print(f"narrow {line}" if sizes.narrow else line, flush=True)
+    return results
+
+
+def start_up(*arguments: str) -> float:
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "unidense_pl", *arguments], capture_output=True)
+        times.append(time.perf_counter() - start)
+    return median(times)
+
+
+def rows(results: dict[str, dict]) -> Iterator[tuple[str, float, float, bool]]:
+    """The work, its figure, its target, and whether more is better."""
+    for work in results["baseline"]:
+        for (ours, theirs), target in (PREDICTION if work == "prediction" else TRAINING).items():
+            ratio = results[theirs][work]["seconds"] / results[ours][work]["seconds"]
+            yield f"{work}, {ours}: speed over {theirs}", ratio, target, True
+        if work != "prediction":
+            ratio = results["light head"][work]["gib"] / results["baseline"][work]["gib"]
+            yield f"{work}, light head: memory over baseline", ratio, 0.5, False
+    for work, ratio in layer_ratios(best_device()):
+        yield f"{work}: time over dense", ratio, 1.25, False
+    for word in ("--help", "adpat"):
+        yield f"unidense-pl {word}: time over one second", start_up(word), 1, False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
+    parser.add_argument("--check", action="store_true", help="only check agreement on the narrow network")
+    arguments, device = parser.parse_args(), best_device()
+    compare(CHECK, list(VARIANTS)[:3])
+    if arguments.check:
+        return
+    print(f"On {device.type} in {'bf16' if has_bf16(device) else 'fp32'}: {SIZES[device.type]}", flush=True)
+    table = []
+    for work, ratio, target, more in rows(compare(SIZES[device.type], list(VARIANTS))):
+        met = ratio >= target if more else ratio <= target
+        table.append({"work": work, "ratio": round(ratio, 3), "target": target, "met": met})
+        print(f"{work}: {ratio:.2f}, target {target}, {'met' if met else 'MISSED'}", flush=True)
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    arguments.out.write_text(json.dumps(table, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

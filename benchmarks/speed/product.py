@@ -1,0 +1,93 @@
+"""The package's own paths, as its commands take them, behind the baseline's methods."""
+
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+from clock import Clock
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
+from problem import TASK, Sizes, diverge, randomise
+from torch import Tensor, nn
+
+from unidense_pl.adaptation.fewshot import learn_task
+from unidense_pl.adaptation.predictor import Predictor
+from unidense_pl.checkpoints import Checkpoint
+from unidense_pl.data.encodings import ValueEncoding
+from unidense_pl.data.episodes import Episode
+from unidense_pl.data.loading import Views
+from unidense_pl.data.module import TaskonomyDataModule
+from unidense_pl.hardware import best_precision, has_bf16
+from unidense_pl.models.heads import LightHead, VAEDecoderHead
+from unidense_pl.models.meta import MetaRouters
+from unidense_pl.models.network import TaskModel
+from unidense_pl.models.unet import MoEUNetBackbone
+from unidense_pl.models.viewing import Plan, View, Viewer
+from unidense_pl.moe.layers import MoEBlock
+from unidense_pl.stages.meta import MetaRouterModule
+from unidense_pl.stages.pretrain import MultiTaskPretrainModule
+
+
+class Product(nn.Module):
+    def __init__(self, source: str, sizes: Sizes, device: torch.device, light: bool) -> None:
+        super().__init__()
+        self.sizes, self.device, self.predictors = sizes, device, {}
+        head = LightHead if light else VAEDecoderHead
+        self.stage1 = stage1 = MultiTaskPretrainModule(MoEUNetBackbone(source), head, warmup=0, router_noise=False)
+        network, self.meta = stage1.network, MetaRouters(stage1.network.backbone.gates)
+        for block in network.modules():
+            if isinstance(block, MoEBlock):
+                diverge(block)
+        layers = [network.head] if light else [network.head.aggregation, network.head.to_latent]
+        randomise(*layers, stage1.routers, stage1.readouts, self.meta)
+        self.to(device)
+
+    def predict(self, views: Views, task: TaskModel | None = None) -> Tensor:
+        if task not in self.predictors:
+            name, size = self.stage1.tasks[0].name, (self.sizes.side,) * 2
+            model = task or TaskModel(self.stage1.network, self.stage1.routers[name], self.stage1.readouts[name])
+            viewer = Viewer(model, Plan(size, (View(size),), size, None))
+            self.predictors[task] = Predictor(viewer, {}, ValueEncoding([0], [1], "float32"), None, None)
+        return self.predictors[task].output(views.images())
+
+    def adapt(self, support: Views) -> TaskModel:
+        self.predictors.clear()
+        with best_precision(self.device):
+            problem = TASK.task, support.images(), support.labels(TASK)
+            return learn_task(self.stage1.network, self.meta, *problem, self.sizes.recipe).model()
+
+    def episodes(self, support: Views, query: Views, clock: Clock) -> list[float]:
+        self.predictors.clear()
+        stage1, trained = self.stage1, [p for p in self.stage1.parameters() if p.requires_grad]
+
+        class FromMemory(MetaRouterModule):
+            def inherit(self, path: str) -> Checkpoint:
+                self.network = stage1.network
+                return Checkpoint(Path(path), {"base_tasks": list(stage1.routers)}, stage1.state_dict())
+
+        stage2 = FromMemory("", recipe=self.sizes.recipe)
+        stage2.meta = self.meta
+        reports = self.fit(stage2, [Episode(TASK.name, None, 0, support, query)], clock)
+        for parameter in trained:
+            parameter.requires_grad_()
+        return [report["loss"] for report in reports]
+
+    def steps(self, views: Views, clock: Clock) -> list[float]:
+        names = [f"loss/{task.name}" for task in self.stage1.tasks]
+        return [sum(report[name] for name in names) / len(names) for report in self.fit(self.stage1, [views], clock)]
+
+    def fit(self, module: LightningModule, batch: list, clock: Clock) -> list[dict[str, float]]:
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+        data, reports = TaskonomyDataModule(batch_size=self.sizes.batch, episodes_per_update=1), []
+        data.train_dataloader = lambda: (batch for _ in range(clock.runs))
+        timing = LambdaCallback(
+            on_train_batch_start=lambda *_: clock.start(),
+            on_train_batch_end=lambda *_: (clock.stop(), reports.append(module.step_report)),
+        )
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        hardware = {"accelerator": self.device.type, "precision": "bf16-mixed" if has_bf16(self.device) else "32-true"}
+        length = {"max_epochs": 1, "max_steps": 10**6, "limit_val_batches": 0}
+        with warnings.catch_warnings(action="ignore"):
+            Trainer(devices=1, callbacks=timing, **quiet, **hardware, **length).fit(module, datamodule=data)
+        return reports
