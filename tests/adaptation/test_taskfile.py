@@ -17,7 +17,11 @@ from unidense_pl.moe.router import RouterSet
 
 
 def write(path, tensors, **record):
-    save_file(tensors, path, {"unidense": json.dumps({"format": "unidense-pl task", **record})})
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()},
+        path,
+        {"unidense": json.dumps({"format": "unidense-pl task", **record})},
+    )
     return path
 
 

@@ -221,7 +221,7 @@ def test_a_checkpoint_from_a_later_release_is_refused(trained, tiny, tmp_path):
 
 def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(tiny, tmp_path, monkeypatch):
     calls, loss = iter(range(999)), Values.pixel_loss
-    monkeypatch.setattr(Values, "pixel_loss", lambda *a: loss(*a) * (1 if next(calls) < 20 else torch.nan))
+    monkeypatch.setattr(Values, "pixel_loss", lambda *a: loss(*a) * (1 if next(calls) < 60 else torch.nan))
     assert "not finite at step 3" in refusal(
         "fit", "--config", "pretrain", *tiny, "--runs", tmp_path, "--save_minutes=0"
     )

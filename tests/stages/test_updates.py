@@ -3,12 +3,15 @@
 import copy
 import json
 import math
+import shutil
 
 import pytest
 import torch
 from helpers import changed, cli, fit, read, relative_error, snapshot, weights
 
 from unidense_pl.adaptation.fewshot import Recipe, learn_task
+from unidense_pl.adaptation.loop import precast
+from unidense_pl.checkpoints import read_checkpoint, write_checkpoint
 from unidense_pl.data.episodes import Request, training_batch
 from unidense_pl.data.module import TaskonomyDataModule
 from unidense_pl.models.heads import VAEDecoderHead
@@ -165,3 +168,29 @@ def test_micro_batches_bound_every_pass_at_any_shot_count_and_change_nothing(tra
         part.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
     torch.testing.assert_close(learn_task(*problem, micro_batch=3).tuned, whole, rtol=1e-3, atol=2e-5)
     assert max(passes) == 3
+
+
+def test_a_run_whose_kernels_and_moments_were_saved_with_channels_first_resumes_alike(tiny, tmp_path):
+    command, last = ("fit", "--config", "pretrain.yaml", *tiny, "--runs"), "tiny/fold1/pretrain/last.ckpt"
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(
+            MultiTaskPretrainModule, "on_train_batch_end", lambda self, *_: setattr(self.trainer, "should_stop", True)
+        )
+        cli(*command, tmp_path / "a")
+    content = read_checkpoint(shutil.copytree(tmp_path / "a", tmp_path / "b") / last)
+    moments = content["optimizer_states"][0]["state"].values()
+    assert not all(state["exp_avg"].is_contiguous() for state in moments)
+    for tensors in (content["state_dict"], *moments):
+        tensors.update({name: tensor.contiguous() for name, tensor in tensors.items()})
+    write_checkpoint(tmp_path / "b" / last, content)
+    for runs in "ab":
+        cli(*command, tmp_path / runs)
+    assert not changed(weights(tmp_path / "a" / last), weights(tmp_path / "b" / last))
+
+
+def test_casting_weights_beforehand_gives_what_autocast_gives(unet_stage3):
+    network, images = unet_stage3.network, torch.rand(1, 3, 64, 64)
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        twin = precast(network)
+        outputs = [each(each.encode(images), unet_stage3.meta.routers())[0].fine for each in (network, twin)]
+    assert twin.backbone.stem.weight.dtype == torch.bfloat16 and torch.equal(*outputs)
