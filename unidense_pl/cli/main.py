@@ -1,13 +1,20 @@
 """The command line. Heavy libraries are imported only by the command that needs them."""
 
 import argparse
+import gc
 import shlex
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from unidense_pl.errors import UserError
+
+if TYPE_CHECKING:
+    from unidense_pl.adaptation.predictor import Predictor
 
 STAGE_COMMANDS = {
     "fit": "train stage 1 (--config pretrain.yaml) or stage 2 (--config meta.yaml)",
@@ -19,9 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
         if argv and argv[0] in STAGE_COMMANDS:
-            from unidense_pl.cli.stages import run_stage
-
-            run_stage(argv[0], argv[1:])
+            _heavy("cli.stages").run_stage(argv[0], argv[1:])
         else:
             arguments = _parser().parse_args(argv)
             arguments.run(arguments)
@@ -29,6 +34,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _heavy(name: str) -> ModuleType:
+    """Importing torch makes many objects that live to the end. The collector need not keep visiting them."""
+    gc.disable()
+    try:
+        return import_module(f"unidense_pl.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:
@@ -127,7 +142,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
 
 def _adapt(arguments: argparse.Namespace) -> None:
-    from unidense_pl.adaptation.learning import adapt
+    adapt = _heavy("adaptation.learning").adapt
     from unidense_pl.adaptation.taskfile import check_replaceable
 
     check_replaceable(arguments.out)
@@ -137,11 +152,14 @@ def _adapt(arguments: argparse.Namespace) -> None:
     print(f"Wrote {arguments.out}. Next: unidense-pl predict {shlex.quote(str(arguments.out))} IMAGES --out DIR")
 
 
+def _load(arguments: argparse.Namespace) -> "Predictor":
+    return _heavy("adaptation.predictor").load(arguments.task, arguments.checkpoint)
+
+
 def _predict(arguments: argparse.Namespace) -> None:
-    from unidense_pl.adaptation.predictor import load
+    predictor = _load(arguments)
     from unidense_pl.adaptation.writing import PREVIEWS, predict_folder
 
-    predictor = load(arguments.task, arguments.checkpoint)
     count, failures = predict_folder(predictor, arguments.images, arguments.out, arguments.probabilities)
     print(f"Wrote {count} predictions to {arguments.out}, with pictures in {arguments.out / PREVIEWS}")
     if failures:
@@ -149,16 +167,12 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from unidense_pl.adaptation.predictor import load
-
     page = arguments.out or Path(f"{arguments.task}.html")
     options = {name: getattr(arguments, name) for name in ("images", "labels", "ignore")}
-    print(load(arguments.task, arguments.checkpoint).evaluate(arguments.labelled, **options, page=page))
+    print(_load(arguments).evaluate(arguments.labelled, **options, page=page))
     print(f"The worst and best images are in {page}")
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from unidense_pl.adaptation.predictor import load
-
-    load(arguments.task, arguments.checkpoint).export(arguments.out)
+    _load(arguments).export(arguments.out)
     print(f"Wrote {arguments.out}. It takes `image`, RGB of [height, width, 3], and gives `labels` at that size.")
