@@ -132,8 +132,9 @@ class Baseline(nn.Module):
         with best_precision(self.device):
             return readout(self(self.encode(views, cache=False), routers))
 
-    def adapt(self, support: Views) -> tuple[list[Router], Readout]:
-        self.latents.clear()
+    def adapt(self, support: Views, new_images: bool = True) -> tuple[list[Router], Readout]:
+        if new_images:
+            self.latents.clear()
         weights = [weight.detach().clone().requires_grad_() for weight in self.meta.routers.weights]
         readout, labels = Readout(TASK.task.channels, self.width, 3).to(self.device), support.labels(TASK)
         with torch.no_grad(), best_precision(self.device):
@@ -156,7 +157,7 @@ class Baseline(nn.Module):
         optimizer = torch.optim.Adam(self.meta.requires_grad_().parameters(), 5e-4)
         results = []
         for _ in clock:
-            routers, readout = self.adapt(support)
+            routers, readout = self.adapt(support, new_images=False)
             with best_precision(self.device):
                 output = readout(self(self.encode(query), self.conditioned([r.weight for r in routers], support)))
                 loss = TASK.task.loss(output, query.labels(TASK)).mean()

@@ -9,6 +9,7 @@ from clock import Clock
 from problem import Sizes, rooms
 from product import Product
 
+from unidense_pl.cli.main import use_huge_pages
 from unidense_pl.hardware import best_device
 
 VARIANTS = {
@@ -42,5 +43,7 @@ def measure(variant: str, source: str, sizes: Sizes) -> dict[str, dict]:
 
 
 def measure_apart(variant: str, source: str, sizes: Sizes) -> dict[str, dict]:
+    if VARIANTS[variant].func is Product:  # as the command line does; these come last
+        use_huge_pages()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, variant, source, sizes).result()

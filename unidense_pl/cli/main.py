@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ STAGE_COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
+    use_huge_pages()
     try:
         if argv and argv[0] in STAGE_COMMANDS:
             _heavy("cli.stages").run_stage(argv[0], argv[1:])
@@ -34,6 +36,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def use_huge_pages() -> None:
+    """Before torch's first tensor. On a CPU, large maps otherwise spend a seventh of a step on page faults."""
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _heavy(name: str) -> ModuleType:
