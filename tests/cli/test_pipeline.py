@@ -277,3 +277,10 @@ def test_help_loads_no_heavy_library():
         [sys.executable, "-c", code + "from unidense_pl.cli.main import main; main(['-h'])"]
     )
     assert b"adapt" in output and output.endswith(b"set()\n")
+
+
+def test_the_light_overlay_puts_the_light_head_on_the_unet(tiny_diffusion, shards, tmp_path):
+    options = "--config", "smoke.yaml", "--config", "light.yaml", "--data.shards", shards, "--runs", tmp_path
+    cli("fit", "--config", "pretrain.yaml", *options, "--model.backbone.source", tiny_diffusion)
+    architecture = read_checkpoint(tmp_path / "light/fold1/pretrain/final.ckpt")[HEADER]["architecture"]
+    assert [part["class"] for part in architecture.values()] == ["MoEUNetBackbone", "LightHead"]
