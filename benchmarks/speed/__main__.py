@@ -33,7 +33,8 @@ PREDICTION = {("paper's head", "baseline"): 1.5, ("light head", "baseline"): 2.5
 
 
 def compare(sizes: Sizes, variants: list[str]) -> dict[str, dict]:
-    results, tolerance = {}, 0.1 if has_bf16(best_device()) else 0.01
+    # Adam turns a rounding error in a tiny gradient into a whole step, and more so in a larger network.
+    results, tolerance = {}, 0.1 if has_bf16(best_device()) else 1e-3 if sizes.narrow else 0.03
     with tempfile.TemporaryDirectory() as source:
         save_diffusion(Path(source), sizes.narrow)
         for variant in variants:

@@ -159,7 +159,8 @@ class _System:
         """[F + 1, C]: weights, then biases."""
         matrix = self.covariance.clone()
         matrix.diagonal().add_(penalty * self.variance)
-        weight = torch.linalg.solve(matrix, self.right)
+        factor, failed = torch.linalg.cholesky_ex(matrix)  # under a tiny penalty, rounding can make it indefinite
+        weight = torch.linalg.solve(matrix, self.right) if failed else torch.cholesky_solve(self.right, factor)
         return torch.cat([weight, (self.target_mean - self.input_mean @ weight)[None]])
 
 
