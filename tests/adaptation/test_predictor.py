@@ -27,6 +27,22 @@ def test_classes_with_no_checkpoint(tmp_path, capsys):
     assert (tmp_path / "task").stat().st_size < 5e6
 
 
+@pytest.mark.parametrize("colours", [[(40, 200, 40)], [(40, 200, 40), (220, 220, 40), (200, 60, 220)]])
+def test_a_class_that_one_support_image_shows_is_found_in_a_new_one(colours):
+    def with_a_bar(seed, number):
+        image, ids = map(np.array, scene(seed))
+        if number < len(colours):
+            image[52:68, 4:44], ids[52:68, 4:44] = colours[number], 3 + number
+        return image, ids
+
+    images, labels = zip(*(with_a_bar(seed, seed) for seed in range(5)), strict=True)
+    predictor = unidense_pl.adapt(images=images, labels=labels, report=None)
+    for number in range(len(colours)):
+        image, ids = with_a_bar(7, number)
+        found, true = predictor.predict(image) == 3 + number, ids == 3 + number
+        assert (found & true).sum() / (found | true).sum() > 0.9
+
+
 def test_float_values_from_python_survive_saving_and_repeat(tmp_path):
     images, labels = zip(*((image, ids * np.float32(2.5) - 1) for image, ids in map(scene, range(3))), strict=True)
     first, second = (unidense_pl.adapt(images=images, labels=labels, kind="values", report=None) for _ in range(2))

@@ -26,6 +26,7 @@ ZOOM, STRETCH, TURN = 0.35, 0.175, 0.2  # the most, as logarithms and in radians
 USUAL_TRUST = 0.7  # the readout errs in other places than the refiner, so a mixture beats both
 TRUSTS = {0.0: 0.9, USUAL_TRUST: 1.0, 1.0: 1.0}  # each with a factor on its error: a small gain on few images is luck
 JUDGED_BATCHES = 16
+COMMON_SHARE, COMMON_COUNT = 0.65, 20  # a class in either this share or this count of the images is not rare
 
 Batch = tuple[Tensor, Tensor, Tensor]  # images, the readout's maps, labels
 
@@ -40,6 +41,8 @@ def train_refiner(
     classes, generator = isinstance(task, Classes), torch.Generator().manual_seed(seed)
     with seeded_weights(seed):
         refiner = Refiner(task.channels, classes)
+    if classes:
+        refiner.ties = _ties(support, list(held_out), plan.coarse)
     small = torch.cat([support.image(index, plan.coarse) for index in held_out])
     refiner.mean, refiner.deviation = small.mean((0, 2, 3))[:, None, None], small.std().clamp_min(0.01)
     small = refiner.standardise(small).to(device)
@@ -78,6 +81,13 @@ def train_refiner(
         trust = min(errors, key=errors.__getitem__)
     refiner.trust.fill_(trust)
     return refiner
+
+
+def _ties(support: Support, indices: list[int], size: tuple[int, int]) -> Tensor:
+    """Rare classes share one correction. With their own, it would learn their few examples by heart and miss others."""
+    counts = torch.cat([support.encoding.task.targets(support.label(n, size)).amax((2, 3)) for n in indices]).sum(0)
+    rare = (counts < min(COMMON_SHARE * len(indices), COMMON_COUNT)).float()
+    return torch.diag(1 - rare) + rare.outer(rare) / rare.sum().clamp_min(1)
 
 
 def _centres(

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from unidense_pl.hardware import full_precision
 from unidense_pl.models.readout import Features, Readout
-from unidense_pl.tasks.task import Task, Values
+from unidense_pl.tasks.task import Classes, Task, Values
 
 FOLDS = 3
 PENALTIES = (1e-4, 1e-3, 1e-2, 0.1, 0.5, 2.5, 12.0, 60.0)  # for inputs of unit variance
 FIRST_PENALTY = 4
+LEAST_SHARE = 0.1  # of a class's pixels, for a readout to have seen it
 CALIBRATION_IMAGES = 12
 CALIBRATION_PIXELS = 65536
 BAND_PIXELS = 16384
@@ -50,12 +51,17 @@ class Ridge:
     def solve(self, penalty: float | None = None) -> tuple[Readout, list[Readout]]:
         """The readout for all images, and for each fold one that has not seen it, if there is another fold.
 
-        By default the penalty is the one that best predicts held-out images.
+        By default the penalty is the one that best predicts held-out images. A class that is nearly all in one fold
+        keeps its weights there, or whatever learns from held-out outputs would learn that it is never found.
         """
         with full_precision(self.device):
             total = reduce(torch.add, self.folds)
             penalty, held_out = _cross_validate(total, self.folds, self.task.channels, penalty)
-            solutions = [_System(total, self.task.channels).solve(penalty), *held_out]
+            solutions = [whole := _System(total, self.task.channels).solve(penalty)]
+        sums = -self.task.channels - 1, slice(-self.task.channels, None)
+        for fold, solution in zip(self.folds, held_out, strict=True):
+            alone = (fold[sums] > (1 - LEAST_SHARE) * total[sums]) & isinstance(self.task, Classes)
+            solutions.append(torch.where(alone, whole, solution))
         readouts = [copy.deepcopy(self.readout) for _ in solutions]
         for readout, solution in zip(readouts, solutions, strict=True):
             readout.assign(solution[:-1].T, solution[-1])

@@ -48,6 +48,7 @@ class Refiner(nn.Module):
     mean: Tensor
     deviation: Tensor
     trust: Tensor  # how much of the correction is applied
+    ties: Tensor  # [channels, channels], which averages the channels that it must treat alike
 
     def __init__(self, channels: int, logits: bool) -> None:
         super().__init__()
@@ -73,6 +74,7 @@ class Refiner(nn.Module):
         self.register_buffer("mean", torch.zeros(3, 1, 1))
         self.register_buffer("deviation", torch.ones(()))
         self.register_buffer("trust", torch.ones(()))
+        self.register_buffer("ties", torch.eye(channels))
 
     def standardise(self, image: Tensor) -> Tensor:
         return (image - self.mean) / self.deviation
@@ -80,10 +82,13 @@ class Refiner(nn.Module):
     def forward(self, image: Tensor, maps: Tensor) -> Tensor:
         contrast = image - resize(F.avg_pool2d(image, 2 * STRIDE), image.shape[-2:])
         pixels = torch.cat([image, 3 * contrast], 1).contiguous(memory_format=torch.channels_last)
-        fine = self.body["fine"](self.body["stem"](pixels) + self.guess(3 * maps))
+        guess = F.conv2d(3 * maps, (self.guess.weight.flatten(1) @ self.ties)[..., None, None], self.guess.bias)
+        fine = self.body["fine"](self.body["stem"](pixels) + guess)
         middle = self.body["middle"](fine)
         middle = self.body["rising"](middle + resize(self.body["deep"](middle), middle.shape[-2:]))
-        correction = self.correction(self.body["last"](fine + resize(middle, fine.shape[-2:]))).float()
+        last = self.body["last"](fine + resize(middle, fine.shape[-2:]))
+        weight, bias = self.ties @ self.correction.weight.flatten(1), self.correction.bias @ self.ties
+        correction = F.conv2d(last, weight[..., None, None], bias).float()
         gain = 1 + self.trust * ((3 * self.gain).exp() - 1)
         return maps * (self.scale * gain) + correction * (self.step * self.trust)
 
