@@ -3,7 +3,8 @@
     python benchmarks/speed [--out runs/bench.json] [--check]
 
 Weights are random and views are rendered, so nothing is downloaded. A GPU runs the paper's sizes, and a CPU small ones.
-Each implementation has a process to itself. Their results must agree, first on a narrow network and then at full size.
+Each implementation has a process to itself. Their results must agree: first in fp32 on a narrow network, and then at
+full size.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import torch
 from layers import layer_ratios
@@ -33,8 +35,7 @@ PREDICTION = {("paper's head", "baseline"): 1.5, ("light head", "baseline"): 2.5
 
 
 def compare(sizes: Sizes, variants: list[str]) -> dict[str, dict]:
-    # Adam turns a rounding error in a tiny gradient into a whole step, and more so in a larger network.
-    results, tolerance = {}, 0.1 if has_bf16(best_device()) else 1e-3 if sizes.narrow else 0.03
+    results, gaps = {}, {}
     with tempfile.TemporaryDirectory() as source:
         save_diffusion(Path(source), sizes.narrow)
         for variant in variants:
@@ -43,8 +44,10 @@ def compare(sizes: Sizes, variants: list[str]) -> dict[str, dict]:
                 line = f"{variant}, {work}: {figures['seconds']:.3g} s, {figures['gib']:.1f} GiB"
                 if variant not in ("baseline", "light head"):
                     ours, theirs = (torch.tensor(results[name][work]["result"]) for name in (variant, "baseline"))
-                    line += f", {(gap := (ours - theirs).norm() / theirs.norm()):.1e} from the baseline's result"
-                    if not gap < tolerance:
+                    gap = gaps[variant, work] = (ours - theirs).norm() / theirs.norm()
+                    line += f", {gap:.1e} from the baseline's result"
+                    # In bf16, rounding changes which experts win. The tuned baseline differs by nothing else.
+                    if not gap < (1e-3 if sizes.narrow else 0.03 + 2 * gaps["tuned", work]):
                         raise SystemExit(f"These do not agree. {line}")
                 print(f"narrow {line}" if sizes.narrow else line, flush=True)
     return results
@@ -79,7 +82,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
     parser.add_argument("--check", action="store_true", help="only check agreement on the narrow network")
     arguments, device = parser.parse_args(), best_device()
-    compare(CHECK, list(VARIANTS)[:3])
+    with patch("unidense_pl.hardware.has_bf16", return_value=False), torch.backends.cudnn.flags(True, allow_tf32=False):
+        compare(CHECK, list(VARIANTS)[:3])
     if arguments.check:
         return
     print(f"On {device.type} in {'bf16' if has_bf16(device) else 'fp32'}: {SIZES[device.type]}", flush=True)

@@ -18,7 +18,7 @@ from unidense_pl.data.encodings import ValueEncoding
 from unidense_pl.data.episodes import Episode
 from unidense_pl.data.loading import Views
 from unidense_pl.data.module import TaskonomyDataModule
-from unidense_pl.hardware import best_precision, has_bf16
+from unidense_pl.hardware import best_precision
 from unidense_pl.models.heads import LightHead, VAEDecoderHead
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import TaskModel
@@ -86,7 +86,9 @@ class Product(nn.Module):
             on_train_batch_end=lambda *_: (clock.stop(), reports.append(module.step_report)),
         )
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        hardware = {"accelerator": self.device.type, "precision": "bf16-mixed" if has_bf16(self.device) else "32-true"}
+        with best_precision(self.device):
+            precision = "bf16-mixed" if torch.is_autocast_enabled(self.device.type) else "32-true"
+        hardware = {"accelerator": self.device.type, "precision": precision}
         length = {"max_epochs": 1, "max_steps": 10**6, "limit_val_batches": 0}
         with warnings.catch_warnings(action="ignore"):
             Trainer(devices=1, callbacks=timing, **quiet, **hardware, **length).fit(module, datamodule=data)
