@@ -1,13 +1,16 @@
 """The faster convolutions against torch's own in fp64."""
 
+import copy
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import relative_error
+from torch import nn
 
 from unidense_pl.models import convolution, winograd
+from unidense_pl.models.norm import group_norm
 
 
 @pytest.mark.parametrize("doubled", [False, True])
@@ -28,3 +31,15 @@ def test_outputs_and_gradients_at_any_size(doubled, bf16, monkeypatch):
         direction, leaves = torch.randn_like(output) + 1, [x, *layer.parameters()]
         ours, theirs = ([y, *torch.autograd.grad(y, leaves, direction.to(y))] for y in (output, expected))
         assert max(map(relative_error, ours, theirs)) < (0.02 if bf16 else 2e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 9, 7), (3, 40, 4, 5), (2, 64, 3, 3)])
+def test_group_norm_in_bf16_matches_torch_in_fp64(shape):
+    norm = nn.GroupNorm(4, shape[1]).requires_grad_(False)
+    for parameter in norm.parameters():
+        parameter.normal_()
+    x = (2 + torch.randn(shape) * torch.rand(shape[0], shape[1], 1, 1)).bfloat16().requires_grad_()
+    gradient = (1 + x.detach() + torch.randn(shape)).bfloat16()
+    ours, theirs = group_norm(norm, x), copy.deepcopy(norm).double()(x.double())
+    assert ours.dtype == torch.bfloat16 and relative_error(ours, theirs) < 0.01
+    assert relative_error(*(torch.autograd.grad(y, x, gradient)[0].float() for y in (ours, theirs))) < 0.03

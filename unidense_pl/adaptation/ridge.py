@@ -44,8 +44,9 @@ class Ridge:
             moments = reduce(torch.add, map(partial(_moments, kernel=self.readout.kernel), views, pooled))
         fold, self.images = self.images % self.fold_count, self.images + 1
         if fold == len(self.folds):
-            self.folds.append(torch.zeros_like(moments))
-        self.folds[fold] += moments
+            self.folds.append(moments)
+        else:
+            self.folds[fold] += moments
         return fold
 
     def solve(self, penalty: float | None = None) -> tuple[Readout, list[Readout]]:
@@ -127,13 +128,12 @@ def _moments(features: Features, labels: tuple[Tensor, Tensor], kernel: int) -> 
         return gram
 
     cross = (pooled.flatten(1) @ coarse).double()
-    overlap = _overlap(down, across, weights[0, 0])
-    moments = torch.cat(
-        [torch.cat([gram, cross], 1), torch.cat([cross.T, (coarse.T @ (overlap @ coarse)).double()], 1)]
-    )
-    inputs, known = len(patches), len(cross)
-    order = [*range(inputs), *range(known, len(moments)), *range(inputs, known)]
-    return moments[order][:, order]
+    moments = gram.new_empty(len(gram) + coarse.shape[1], len(gram) + coarse.shape[1])
+    middle, ends = slice(len(patches), -extra.shape[1]), torch.arange(len(gram), device=fine.device)
+    ends[len(patches) :] += coarse.shape[1]
+    moments[middle, middle] = coarse.T @ (_overlap(down, across, weights[0, 0]) @ coarse)
+    moments[ends, middle], moments[middle, ends], moments[ends[:, None], ends] = cross, cross.T, gram
+    return moments
 
 
 def _upsampling(cells: int, pixels: int, device: torch.device) -> Tensor:
@@ -154,18 +154,19 @@ class _System:
 
     def __init__(self, moments: Tensor, channels: int) -> None:
         one = len(moments) - channels - 1
-        moments = moments / moments[one, one]
-        self.input_mean, self.target_mean = moments[one, :one], moments[one, one + 1 :]
-        self.covariance = moments[:one, :one] - self.input_mean.outer(self.input_mean)
-        self.right = moments[:one, one + 1 :] - self.input_mean.outer(self.target_mean)
+        count = float(moments[one, one])
+        self.input_mean, self.target_mean = moments[one, :one] / count, moments[one, one + 1 :] / count
+        self.covariance = moments[:one, :one].addr(self.input_mean, self.input_mean, beta=1 / count, alpha=-1)
+        self.right = moments[:one, one + 1 :] / count - self.input_mean.outer(self.target_mean)
         # The floor keeps a constant input, whose variance is a rounding error, from getting a huge weight.
-        self.variance = self.covariance.diagonal().clamp_min(0) + 1e-2 * moments.diagonal()[:one] + 1e-12
+        self.variance = self.covariance.diagonal().clamp_min(0) + 1e-2 * moments.diagonal()[:one] / count + 1e-12
 
     def solve(self, penalty: float) -> Tensor:
         """[F + 1, C]: weights, then biases."""
         matrix = self.covariance.clone()
         matrix.diagonal().add_(penalty * self.variance)
-        factor, failed = torch.linalg.cholesky_ex(matrix)  # under a tiny penalty, rounding can make it indefinite
+        # Transposed, it is in LAPACK's order. Under a tiny penalty, rounding can make it indefinite.
+        factor, failed = torch.linalg.cholesky_ex(matrix.mT)
         weight = torch.linalg.solve(matrix, self.right) if failed else torch.cholesky_solve(self.right, factor)
         return torch.cat([weight, (self.target_mean - self.input_mean @ weight)[None]])
 

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from unidense_pl.moe.layers import MoEAttention, MoEBlock, MoEMLP
 from unidense_pl.moe.router import Gate, Router, Usage
 
+CACHED_PIXELS = 2**14
+
 
 class Part(nn.Module):
     """A backbone or a head."""
@@ -23,6 +25,12 @@ class Part(nn.Module):
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(block, *inputs, use_reentrant=False)
         return block(*inputs)
+
+    @staticmethod
+    def piecewise(layers: Callable[[Tensor], Tensor], x: Tensor, size: Sequence[int]) -> Tensor:
+        """For a VAE on images of `size`. A CPU is faster on few at a time, whose maps stay in its cache."""
+        count = max(1, CACHED_PIXELS // (size[0] * size[1]))
+        return torch.cat([layers(part) for part in x.split(count)]) if x.is_cpu and len(x) > count else layers(x)
 
 
 class Backbone(Part, ABC):

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unidense_pl.models import winograd
+from unidense_pl.models.norm import group_norm
 
-# Below these, preparing the kernels or the tiles costs more than it saves.
+# Below these, preparing the kernels or the tiles costs more than it saves. In bf16 that grows with the channels.
 LEAST_CHANNELS, LEAST_PIXELS = 64, 256
 
 
@@ -18,15 +19,17 @@ class Convolution(nn.Conv2d):
 
     def forward(self, x: Tensor, doubled: bool = False) -> Tensor:
         """If `doubled`, of `x` upsampled by two to the nearest pixel."""
-        large, free = len(x) * x.shape[2] * x.shape[3] * 4**doubled >= LEAST_PIXELS, not torch.compiler.is_exporting()
-        by_products = free and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if large and by_products:
+        pixels, free = len(x) * x.shape[2] * x.shape[3] * 4**doubled, not torch.compiler.is_exporting()
+        exact = x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
+        large = pixels >= (LEAST_PIXELS if exact else self.in_channels // 2)
+        if large and exact and free and x.is_cpu:
             return winograd.convolve(x, self.weight, self.bias, doubled)
-        if large and doubled and free:  # the nine pixels under a kernel are only four, so add the weights that meet
+        if doubled and free and pixels >= 2 * self.in_channels:
+            # The nine pixels under a kernel are only four, so add the weights that meet.
             kernel = F.avg_pool2d(self.weight, 2, 1, 1, divisor_override=1).flip(2, 3).transpose(0, 1)
             return F.conv_transpose2d(x, kernel, self.bias, stride=2, padding=1)
         x = F.interpolate(x, scale_factor=2) if doubled else x
-        if not by_products:
+        if large or not free or not x.is_cpu:
             return super().forward(x)
         # For a few pixels, torch's own would spend its time on rearranging the kernels.
         patches = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, 5)
@@ -56,13 +59,12 @@ class Residual(nn.Module):
         self.conv_shortcut = block.conv_shortcut
 
     def forward(self, x: Tensor, temb: None = None) -> Tensor:
-        change = self.conv2(_activate(self.norm2, self.conv1(_activate(self.norm1, x))))
+        change = self.conv2(activate(self.norm2, self.conv1(activate(self.norm1, x))))
         return change.add_(x if self.conv_shortcut is None else self.conv_shortcut(x))
 
 
-def _activate(norm: nn.GroupNorm, x: Tensor) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):  # on a GPU, it would store the largest maps in fp32
-        x = F.group_norm(x, norm.num_groups, norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.eps)
+def activate(norm: nn.GroupNorm, x: Tensor) -> Tensor:
+    x = group_norm(norm, x)
     return F.silu(x, inplace=not x.requires_grad)
 
 

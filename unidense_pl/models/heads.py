@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone, Part, resize
+from unidense_pl.models.convolution import activate
 from unidense_pl.models.diffusion import config_of, load_part, streamline
 from unidense_pl.models.readout import Features, Readout
 
@@ -74,7 +75,7 @@ class VAEDecoderHead(Head):
             [
                 nn.Sequential(model.post_quant_conv, decoder.conv_in, decoder.mid_block),
                 *(layer for block in decoder.up_blocks for layer in _layers_of(block)),
-                nn.Sequential(decoder.conv_norm_out, decoder.conv_act),
+                _Last(decoder.conv_norm_out),
             ]
         ).requires_grad_(False)
 
@@ -82,12 +83,22 @@ class VAEDecoderHead(Head):
         size = images.shape[-2:]
         x = self.to_latent(self.aggregation(maps)) / self.latent_scale
         x = resize(x, [max(1, round(side / self.stride)) for side in size])
+        return Features(resize(self.piecewise(self._decode, x, size), size))
+
+    def _decode(self, x: Tensor) -> Tensor:
         for layer in self.decoder:
             x = self.run(layer, x)
-        return Features(resize(x, size))
+        return x
 
     def readout(self, channels: int) -> Readout:
         return Readout(channels, self.fine_width, kernel=3)
+
+
+class _Last(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        (norm,) = self
+        assert isinstance(norm, nn.GroupNorm)
+        return activate(norm, x)
 
 
 def _layers_of(block: Any) -> list[nn.Module]:

@@ -103,7 +103,7 @@ class MoEUNetBackbone(Backbone):
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
-        mean, _ = self.encoder(2 * self.to_stride(images) - 1).chunk(2, 1)
+        mean, _ = self.piecewise(self.encoder, 2 * self.to_stride(images) - 1, images.shape[-2:]).chunk(2, 1)
         return mean.float() * self.latent_scale
 
     def start(self, encoded: Tensor) -> list[Tensor]:

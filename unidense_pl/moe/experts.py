@@ -5,6 +5,8 @@ have one row for each slot, in an order of the dispatch's own.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -127,18 +129,23 @@ class Looped(Sorted):
     def collect(self, rows: Tensor, layer: GroupedLinear) -> Tensor:
         return _Loop.apply(rows.to(self.dtype), layer.weight.to(self.dtype), None, self, False)
 
-    def pieces(self, rows: Tensor) -> enumerate[tuple[Tensor, Tensor]]:
-        """Each expert's tokens, by their index, and its rows."""
-        return enumerate(zip(self.tokens.split(self.counts), rows.split(self.counts), strict=True))
+    def pieces(self, rows: Tensor) -> Iterator[tuple[int, int, Tensor, Tensor]]:
+        """Each expert, its count, its tokens by their index, and its rows.
+
+        Both run on into the next expert's, to a round length, since oneDNN compiles a kernel for each new shape.
+        """
+        for expert, (end, count) in enumerate(zip(accumulate(self.counts), self.counts, strict=True)):
+            window = slice(end - count, end + -count % max(4, 2 ** count.bit_length() // 32))
+            yield expert, count, self.tokens[window], rows[window]
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, spreading: bool) -> Tensor:
         if not spreading:
             total = x.new_zeros(self.length, weight.shape[1])
-            for expert, (tokens, part) in self.pieces(x):
-                total.index_add_(0, tokens, part @ weight[expert].T)
+            for expert, count, tokens, part in self.pieces(x):
+                total.index_add_(0, tokens[:count], (part @ weight[expert].T)[:count])
             return total
         rows = x.new_empty(len(self.tokens), weight.shape[1])
-        for expert, (tokens, part) in self.pieces(rows):
+        for expert, _, tokens, part in self.pieces(rows):
             torch.mm(x.index_select(0, tokens), weight[expert].T, out=part)
             if bias is not None:
                 part += bias[expert]
@@ -162,12 +169,13 @@ class _Loop(torch.autograd.Function):
             for_x = ctx.loop.product(gradient, weight.mT, None, not ctx.spreading)
         if ctx.needs_input_grad[1]:
             for_weight = torch.empty_like(weight)
-            for expert, (tokens, part) in ctx.loop.pieces(gradient if ctx.spreading else x):
+            for expert, count, tokens, part in ctx.loop.pieces(gradient if ctx.spreading else x):
                 gathered = (x if ctx.spreading else gradient).index_select(0, tokens)
+                gathered[count:] = 0
                 after, before = (part, gathered) if ctx.spreading else (gathered, part)
                 torch.mm(after.T, before, out=for_weight[expert])
         if ctx.needs_input_grad[2]:
-            for_bias = torch.stack([part.sum(0) for _, (_, part) in ctx.loop.pieces(gradient)])
+            for_bias = torch.stack([part.sum(0) for part in gradient.split(ctx.loop.counts)])
         return for_x, for_weight, for_bias, None, None
 
 

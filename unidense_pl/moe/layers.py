@@ -33,9 +33,9 @@ class MoEAttention(nn.Module):
         keys, values = self.key_value(x).unflatten(-1, (2, self.gate.groups, -1)).permute(2, 0, 3, 1, 4)
         heads = F.scaled_dot_product_attention(queries, keys, values, enable_gqa=self.gate.groups < self.gate.top_k)
 
-        heads = heads.transpose(1, 2).flatten(0, 1) * choice.gates[..., None]
+        heads = heads.transpose(1, 2).flatten(0, 1) * choice.gates[..., None].to(heads.dtype)
         mixed = dispatch.collect(dispatch.to_rows(heads), self.output)
-        return (mixed + self.bias).view_as(x), choice.usage
+        return (mixed + self.bias.to(mixed.dtype)).view_as(x), choice.usage
 
 
 class MoEMLP(nn.Module):
@@ -55,9 +55,9 @@ class MoEMLP(nn.Module):
         dispatch = best_dispatch(x.device)(choice.experts, choice.counts)
 
         hidden = self.activation(dispatch.spread(tokens, self.up))
-        hidden = hidden * dispatch.to_rows(choice.gates[..., None])
+        hidden = hidden * dispatch.to_rows(choice.gates[..., None].to(hidden.dtype))
         mixed = dispatch.collect(hidden, self.down)
-        return (mixed + self.bias).view_as(x), choice.usage
+        return (mixed + self.bias.to(mixed.dtype)).view_as(x), choice.usage
 
 
 class GEGLU(nn.Module):

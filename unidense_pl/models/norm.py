@@ -1,0 +1,46 @@
+"""Group norm in the type of its input, with a faster backward pass where torch's is slow."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+VECTOR = 16  # on a CPU, torch's bf16 backward pass for channels-last groups narrower than this is ten times as slow
+
+
+def group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):  # on a GPU, it would store the largest maps in fp32
+        weight, bias = norm.weight.to(x.dtype), norm.bias.to(x.dtype)
+        slow = x.is_cpu and x.dtype == torch.bfloat16 and norm.num_channels < VECTOR * norm.num_groups
+        if slow and x.requires_grad and not (weight.requires_grad or bias.requires_grad):
+            x = x.contiguous(memory_format=torch.channels_last)
+            return _Frozen.apply(x, weight, bias, norm.num_groups, norm.eps)
+        return F.group_norm(x, norm.num_groups, weight, bias, norm.eps)
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
+        weight, sizes = weight.float(), (len(x), x.shape[1], x[0, 0].numel(), groups)
+        y, means, scales = torch.native_group_norm(x, weight, bias.float(), *sizes, eps)
+        ctx.save_for_backward(x, weight, means, scales)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, means, scales = ctx.saved_tensors
+        width, pixels, result = len(weight) // means.shape[1], x[0, 0].numel(), torch.empty_like(x)
+        gradients = gradients.contiguous(memory_format=torch.channels_last)
+        for n in range(len(x)):
+            image, gradient, out = (tensor[n : n + 1] for tensor in (x, gradients, result))
+            mean, scale = (values[n].repeat_interleave(width) for values in (means, scales))
+            # A batch norm's sums for each channel: of the gradient times the normalised input, and of the gradient.
+            _, *sums = torch.ops.aten.native_batch_norm_backward(
+                gradient, image, weight, None, None, mean, scale, True, 0, [False, True, True]
+            )
+            along, level = (torch.stack(sums) * weight / pixels).view(2, -1, width).mean(2).repeat_interleave(width, 1)
+            terms = scale * torch.stack([weight, -scale * along, mean * scale * along - level])
+            direct, slope, shift = terms.to(x.dtype)[..., None, None]
+            torch.addcmul(shift, image, slope, out=out).addcmul_(gradient, direct)
+        return result, None, None, None, None
