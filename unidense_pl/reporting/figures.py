@@ -29,7 +29,7 @@ def prediction_figure(shown: Sequence[Example], caption: str) -> bytes:
     titles = list(dict.fromkeys(example.title for example in shown))
     rows = [[example for example in shown if example.title == title] for title in titles]
     columns = 3 * max(map(len, rows))
-    figure = _figure(1.3 * columns + 0.6, 1.35 * len(rows) + 0.6, caption)
+    figure = new_figure(1.3 * columns + 0.6, 1.35 * len(rows) + 0.6, caption)
     for axes, title, row in zip(figure.subplots(len(rows), columns, squeeze=False), titles, rows, strict=True):
         panels = [panel for example in row for panel in _colours(example)]
         for column, ax in enumerate(axes):
@@ -39,7 +39,7 @@ def prediction_figure(shown: Sequence[Example], caption: str) -> bytes:
             if title == titles[0]:
                 ax.set_title(("image", "label", "prediction")[column % 3], fontsize=9)
         axes[0].set_ylabel(title.replace(": ", "\n"), fontsize=8)
-    return _png(figure)
+    return to_png(figure)
 
 
 def expert_figure(frequencies: Mapping[str, Tensor], experts: Sequence[int], caption: str) -> bytes:
@@ -47,7 +47,7 @@ def expert_figure(frequencies: Mapping[str, Tensor], experts: Sequence[int], cap
     table = np.stack([value.numpy() for value in frequencies.values()])
     layers = np.split(table, np.cumsum(experts)[:-1], axis=1)
     rows = len(layers) // 2
-    figure = _figure(10, rows * (0.17 * len(table) + 0.6) + 0.6, caption)
+    figure = new_figure(10, rows * (0.17 * len(table) + 0.6) + 0.6, caption)
     axes = figure.subplots(rows, 2, squeeze=False, sharey=True, width_ratios=experts[:2])
     for index, (ax, layer) in enumerate(zip(axes.flat, layers, strict=True)):
         picture = ax.imshow(layer, vmin=0, vmax=1, aspect="auto", cmap="viridis")
@@ -57,7 +57,7 @@ def expert_figure(frequencies: Mapping[str, Tensor], experts: Sequence[int], cap
     for ax in axes[-1]:
         ax.set_xlabel("expert", fontsize=8)
     figure.colorbar(picture, ax=axes, label="share of tokens", shrink=min(1, 2 / rows))
-    return _png(figure)
+    return to_png(figure)
 
 
 def _colours(example: Example) -> list[NDArray[Any]]:
@@ -72,7 +72,7 @@ def _colours(example: Example) -> list[NDArray[Any]]:
     return [image.transpose(1, 2, 0), *(colours((panel.mean(0) - low) / (high - low)) for panel in (label, prediction))]
 
 
-def _figure(width: float, height: float, caption: str) -> "Figure":
+def new_figure(width: float, height: float, caption: str) -> "Figure":
     from matplotlib.figure import Figure  # slow to import, and most commands draw nothing
 
     figure = Figure((width, height), layout="constrained")
@@ -80,7 +80,7 @@ def _figure(width: float, height: float, caption: str) -> "Figure":
     return figure
 
 
-def _png(figure: "Figure") -> bytes:
+def to_png(figure: "Figure") -> bytes:
     stream = io.BytesIO()
     figure.savefig(stream, format="png", dpi=110)
     return stream.getvalue()
