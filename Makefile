@@ -3,8 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := --config small.yaml --config demo.yaml --fold 1
+RECIPE ?= full
+FOLDS ?= 1 2 3 4 5
+OPTIONS ?=
+EXPERIMENTS := $(BIN)/python scripts/experiments.py $(if $(filter full,$(RECIPE)),,--config $(RECIPE)) $(OPTIONS)
+STUDY := $(BIN)/python scripts/experiments.py --config small.yaml --config study.yaml --choose-rates
 
-.PHONY: install demo bench bench-fewshot test test-slow lint
+.PHONY: install demo folds ablations study bench bench-fewshot test test-slow lint
 
 install: $(INSTALLED)
 
@@ -19,6 +24,19 @@ demo: $(INSTALLED)
 	$(BIN)/unidense-pl fit --config pretrain.yaml $(DEMO)
 	$(BIN)/unidense-pl fit --config meta.yaml $(DEMO)
 	$(BIN)/unidense-pl test $(DEMO)
+
+folds: $(INSTALLED)
+	$(EXPERIMENTS) --folds $(FOLDS) --methods unidense
+
+ablations: $(INSTALLED)
+	$(EXPERIMENTS) --folds $(FOLDS)
+
+study: $(INSTALLED)
+	$(BIN)/unidense-pl render --out data/study/raw --views 2000 --held-out 200 --size 112
+	$(BIN)/unidense-pl prepare data/study/raw --out data/study/shards --size 112
+	$(STUDY) --folds 1 3 --methods head-only random-routers biases lora unidense no-embedding
+	$(STUDY) --folds 1 --methods no-stage-1 no-moe load-balancing literal-experts
+	$(BIN)/unidense-pl report runs
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speed

@@ -85,6 +85,15 @@ class Checkpoint:
         return network
 
     def meta_routers(self, network: UniDense) -> MetaRouters:
-        meta = MetaRouters(network.backbone.gates)
+        meta = MetaRouters(network.backbone.gates, conditioned=bool(self.part("meta.encoder")))
         meta.load_state_dict(self.part("meta"))
+        return meta
+
+    def mean_routers(self, network: UniDense, conditioned: bool) -> MetaRouters:
+        """Where stage 2 starts: the mean of the base tasks' routers, which favours no task."""
+        meta = MetaRouters(network.backbone.gates, conditioned)
+        base = [self.part(f"routers.{task}") for task in self.header["base_tasks"]]
+        meta.routers.load_state_dict(
+            {name: torch.stack([routers[name] for routers in base]).mean(0) for name in meta.routers.state_dict()}
+        )
         return meta

@@ -28,7 +28,7 @@ from unidense_pl.hardware import best_device, has_bf16
 CHECK = Sizes(side=128, batch=1, shots=2, steps=2, queries=1, repeats=1, narrow=True)
 SIZES = {
     "cuda": Sizes(side=256, batch=16, shots=10, steps=30, queries=4, repeats=3),
-    "cpu": Sizes(side=128, batch=2, shots=2, steps=4, queries=1, repeats=2),
+    "cpu": Sizes(side=128, batch=2, shots=10, steps=4, queries=1, repeats=2),
 }
 TRAINING = {("paper's head", "baseline"): 2, ("paper's head", "tuned"): 1.3, ("light head", "baseline"): 5}
 PREDICTION = {("paper's head", "baseline"): 1.5, ("light head", "baseline"): 2.5}

@@ -55,10 +55,11 @@ class Product(nn.Module):
         self.predictors.clear()
         with best_precision(self.device):
             problem = TASK.task, support.images(), support.labels(TASK)
-            return learn_task(self.stage1.network, self.meta, *problem, self.sizes.recipe).model()
+            return learn_task(self.stage1.frozen(), self.meta, *problem, self.sizes.recipe).model()
 
     def episodes(self, support: Views, query: Views, clock: Clock) -> list[float]:
         self.predictors.clear()
+        self.stage1.teardown("test")
         stage1, trained = self.stage1, [p for p in self.stage1.parameters() if p.requires_grad]
 
         class FromMemory(MetaRouterModule):

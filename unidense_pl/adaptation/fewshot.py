@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from unidense_pl.adaptation.loop import Phase, bind, precast, tune
+from unidense_pl.adaptation.opening import Rest, opened
 from unidense_pl.adaptation.ridge import solve_readout
 from unidense_pl.errors import UserError
-from unidense_pl.models.meta import MetaRouters
+from unidense_pl.models.meta import EMBEDDING, MetaRouters
 from unidense_pl.models.network import Inputs, TaskModel, UniDense
 from unidense_pl.models.readout import Features
 from unidense_pl.moe.router import RouterSet
@@ -32,6 +33,7 @@ class Recipe:
         router_lr: Rate of the routers.
         readout_lr: Rate of the task's last convolution.
         rest_scale: The rest of the network is tuned at this share of `readout_lr`. The VAE never is.
+        rest: What that means: all its weights, its biases, or LoRA on its backbone's linear layers.
     """
 
     steps: int = 30
@@ -39,6 +41,7 @@ class Recipe:
     router_lr: float = 1e-3
     readout_lr: float = 1e-4
     rest_scale: float = 0.0
+    rest: Rest = "all"
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or min(self.steps, self.router_lr, self.readout_lr, self.rest_scale) < 0:
@@ -73,12 +76,15 @@ def task_model(network: UniDense, meta: MetaRouters | None, channels: int, seed:
         if meta is None:
             model = TaskModel(network, RouterSet(network.backbone.gates), readout)
         else:
-            model = TaskModel(network, meta.routers, readout, meta.projections, torch.zeros(meta.encoder.width))
+            embedding = None if meta.encoder is None else torch.zeros(EMBEDDING)
+            model = TaskModel(network, meta.routers, readout, meta.projections, embedding)
     return model.to(next(network.parameters()).device)
 
 
-def embed(meta: MetaRouters, task: Task, images: Tensor, labels: Tensor, batch_size: int) -> Tensor:
+def embed(meta: MetaRouters | None, task: Task, images: Tensor, labels: Tensor, batch_size: int) -> Tensor | None:
     """The task embedding: the mean of the support examples' tokens."""
+    if meta is None or meta.encoder is None:
+        return None
     parts = zip(images.split(batch_size), labels.split(batch_size), strict=True)
     return torch.cat([meta.encoder(part, task.targets(truth)) for part, truth in parts]).mean(0)
 
@@ -100,9 +106,11 @@ def learn_task(
     `micro_batch` bounds the images in one pass; it changes the memory needed and not the result.
     """
     most = min(recipe.batch_size, micro_batch or recipe.batch_size)
+    if recipe.rest_scale:
+        with seeded_weights(seed):
+            network = opened(network, recipe.rest)
     model = task_model(network, meta, task.channels, seed)
-    if meta is not None:
-        model.embedding = embed(meta, task, images, labels, most)
+    model.embedding = embed(meta, task, images, labels, most)
     quick = model if recipe.rest_scale else model.on(precast(network))
     inputs = quick.network.encode(images, most)
     if not recipe.rest_scale and len(images) < recipe.steps * recipe.batch_size:  # each image comes again

@@ -10,6 +10,7 @@ from unidense_pl.errors import UserError
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds them inside the package, and a checkout beside it.
 PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+ABLATIONS = PACKAGED / "ablations"
 STAGES = ("pretrain", "meta", "test")
 
 
@@ -27,9 +28,9 @@ def read_config(name: str) -> dict[str, Any]:
     """The file at `name`, or else the packaged config of that bare name."""
     path = Path(name).expanduser()
     if not path.is_file() and path.name == name:
-        path = (PACKAGED / name).with_suffix(".yaml")
+        path = next((path for path in PACKAGED.rglob("*.yaml") if name in (path.name, path.stem)), path)
     if not path.is_file():
-        known = ", ".join(sorted(path.name for path in PACKAGED.glob("*.yaml")))
+        known = ", ".join(sorted(path.name for path in PACKAGED.rglob("*.yaml")))
         raise UserError(f"there is no config {name}. The packaged ones are: {known}.")
     try:
         config = yaml.load(path.read_bytes(), _Loader) or {}

@@ -130,6 +130,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--shard-views", type=_between(1, 10**4), help="views in a shard (default: 256, or fewer for a small set)")
     add("--workers", type=_between(1, 1024), help="processes (default: one for each core)")
 
+    add = command("report", _report, "put the runs' scores and the paper's figures on one page")
+    add("runs", type=_path, nargs="?", default=Path("runs"), help="the folder of all runs (default: %(default)s)")
+    add("--out", type=_path, metavar="DIR", help="where the page and its tables go (default: RUNS)")
+
     for name, summary in STAGE_COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser
@@ -147,6 +151,14 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
     manifest = prepare(arguments.raw, arguments.out, arguments.size, arguments.shard_views, arguments.workers)
     print(describe(manifest, arguments.out))
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from unidense_pl.cli.configs import ABLATIONS
+
+    ablations = sorted(path.stem for path in ABLATIONS.glob("*.yaml"))
+    page = _heavy("reporting.report").write_report(arguments.runs, arguments.out or arguments.runs, ablations)
+    print(f"Wrote {page}, with its tables as CSV and LaTeX beside it.")
 
 
 def _adapt(arguments: argparse.Namespace) -> None:

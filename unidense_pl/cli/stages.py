@@ -21,7 +21,7 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from unidense_pl.checkpoints import Checkpoint
-from unidense_pl.cli.configs import layers_for, read_config
+from unidense_pl.cli.configs import STAGES, layers_for, read_config
 from unidense_pl.cli.runs import earlier_checkpoint, fingerprint, result_settings, saved_progress, stage_folder
 from unidense_pl.cli.trainer import FIXED_TRAINER, check_trainer, make_trainer, say
 from unidense_pl.data.module import TaskonomyDataModule
@@ -125,6 +125,8 @@ class StageCLI(LightningCLI):
         add("--fold", type=int, choices=range(1, 6), default=1, help="The paper's fold.")
         add("--name", type=str, default=DEFAULT_NAME, help="The run lives in RUNS/NAME/foldN/STAGE.")
         add("--parent", type=str | None, help="A run that supplies the earlier stage if this one has none.")
+        add("--variant", type=str | None, help="From the stage --branch on, the run is NAME-VARIANT.")
+        add("--branch", type=Literal["pretrain", "meta", "test"], default="pretrain", help="The first stage to differ.")
         add("--runs", type=str, default="runs", help="The folder of all runs.")
         add("--seed_everything", "--seed", type=int, default=0, help="Seeds weights, noise and data.")
         add("--wandb", type=Literal["offline", "online"] | None, help="Also log to Weights & Biases.")
@@ -161,7 +163,7 @@ class StageCLI(LightningCLI):
 
     def fit(self) -> None:
         settings = self._resolve()
-        folder = stage_folder(self.config.runs, self.config.name, self.config.fold, self.module_class.stage)
+        folder = self._folder()
         saved = saved_progress(folder, settings)
         if saved is None or saved["step"] < saved["steps"]:
             say(f"Training in {folder}" + (f", from step {saved['step']}." if saved else "."), flush=True)
@@ -178,8 +180,7 @@ class StageCLI(LightningCLI):
     def test(self) -> None:
         config, settings = self.config, self._resolve()
         # Other settings get another folder, so no test replaces the scores of another.
-        folder = stage_folder(config.runs, config.name, config.fold, "test")
-        folder /= f"{config.split}-{config.data.shots}shot-{fingerprint(settings)}"
+        folder = self._folder() / f"{config.split}-{config.data.shots}shot-{fingerprint(settings)}"
         if not (folder / SCORES).exists():
             trainer = self._build(folder, settings, EndOnSigterm())
             trainer.test(self.model, datamodule=self.datamodule, verbose=False)
@@ -195,16 +196,26 @@ class StageCLI(LightningCLI):
             rank_zero_only(write_scores)(folder, run, self.model.results)
         rank_zero_only(lambda: print(score_table(folder)))()
 
+    def _name(self, stage: str) -> str:
+        config = self.config
+        own = config.variant is not None and STAGES.index(stage) >= STAGES.index(config.branch)
+        return f"{config.name}-{config.variant}" if own else config.name
+
+    def _folder(self) -> Path:
+        stage = self.module_class.stage
+        return stage_folder(self.config.runs, self._name(stage), self.config.fold, stage)
+
     def _resolve(self) -> dict[str, Any]:
         """Fill in what follows from the earlier stage, and return the settings that decide the result."""
         config, identities = self.config, {}
-        if stage := self.module_class.follows:
+        if stage := self.module_class.starts_from(config.model.init_args):
             if config.checkpoint is None:
                 options = [word for name in self.overlays for word in ("--config", name)]
                 options += ["--fold", str(config.fold)]
                 options += ["--name", config.name] if config.name != DEFAULT_NAME else []
                 options += ["--runs", config.runs] if config.runs != "runs" else []
-                names = [config.name, *filter(None, [config.parent])]
+                names = [self._name(stage)]
+                names += [config.parent] if config.parent and names == [config.name] else []
                 config.checkpoint = str(earlier_checkpoint(config.runs, names, config.fold, stage, shlex.join(options)))
             header = Checkpoint.open(config.checkpoint, stage).header
             config.model.init_args.checkpoint = config.checkpoint
@@ -232,7 +243,7 @@ class StageCLI(LightningCLI):
         config = self.config
         if config.wandb is None:
             return []
-        name = f"{config.name}/fold{config.fold}/{self.module_class.stage}"
+        name = f"{self._name(self.module_class.stage)}/fold{config.fold}/{self.module_class.stage}"
         identity = fingerprint({"folder": str(folder.absolute()), **settings})  # a resumed run continues its charts
         offline = config.wandb == "offline"
         return [WandbLogger(name, folder, id=identity, offline=offline, project="unidense-pl", config=settings)]

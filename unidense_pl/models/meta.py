@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from unidense_pl.moe.router import Gate, RouterSet
 
+EMBEDDING = 192
+
 
 class TaskEncoder(nn.Module):
     """Three ViT blocks over an image beside its label. The extra token's output is that example's embedding."""
 
-    def __init__(self, width: int = 192, side: int = 128) -> None:
+    def __init__(self, width: int = EMBEDDING, side: int = 128) -> None:
         super().__init__()
-        self.width, self.side = width, side
+        self.side = side
         self.vit = VisionTransformer((side, 2 * side), 16, num_classes=0, embed_dim=width, depth=3, num_heads=3)
 
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
@@ -34,10 +36,12 @@ def three_channels(targets: Tensor) -> Tensor:
 
 
 class MetaRouters(nn.Module):
-    def __init__(self, gates: Sequence[Gate]) -> None:
+    """Unless `conditioned`, they have no task encoder and no projections."""
+
+    def __init__(self, gates: Sequence[Gate], conditioned: bool = True) -> None:
         super().__init__()
         self.routers = RouterSet(gates)
-        self.encoder = TaskEncoder()
-        self.projections = nn.ModuleList(nn.Linear(self.encoder.width, gate.width, bias=False) for gate in gates)
+        self.encoder = TaskEncoder() if conditioned else None
+        self.projections = nn.ModuleList(nn.Linear(EMBEDDING, gate.width, bias=False) for gate in gates if conditioned)
         for parameter in self.projections.parameters():
             nn.init.normal_(parameter, std=0.02)

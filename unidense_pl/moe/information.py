@@ -1,4 +1,4 @@
-"""Mutual information between tasks and experts (Eq. 13).
+"""Mutual information between tasks and experts (Eq. 13), and load balancing, which the paper compares it with.
 
 Shapes: T tasks, G groups, C experts in a group. `probability[t]` is task t's mean softmax within each group.
 """
@@ -22,20 +22,26 @@ def mutual_information(probability: Tensor) -> Tensor:
     return (probability * log_ratio(probability)).sum(-1).mean()
 
 
+def imbalance(probability: Tensor) -> Tensor:
+    """The squared coefficient of variation of a task's load within a group, averaged over tasks and groups."""
+    return (probability.shape[-1] * probability.square().sum(-1) - 1).mean()
+
+
 class RunningInformation(nn.Module):
     """The information of all layers, in a form that splits over tasks, ranks and micro-batches.
 
     I is not linear in J, but its gradient is that of J times a constant log(J / (P Q)). That constant comes from a
-    running mean, which all ranks update once a step from the whole batch.
+    running mean, which all ranks update once a step from the whole batch. With `load_balancing`, the reward is minus
+    the imbalance instead, whose slope comes from the same mean.
     """
 
     probability: Tensor  # [T, experts of all layers]
     updates: Tensor
 
-    def __init__(self, gates: Sequence[Gate], tasks: int, momentum: float = 0.9) -> None:
+    def __init__(self, gates: Sequence[Gate], tasks: int, momentum: float = 0.9, load_balancing: bool = False) -> None:
         super().__init__()
         self.gates = list(gates)
-        self.momentum = momentum
+        self.momentum, self.load_balancing = momentum, load_balancing
         even = torch.cat([torch.full((gate.experts,), gate.groups / gate.experts) for gate in gates])
         self.register_buffer("probability", even.repeat(tasks, 1))
         self.register_buffer("updates", torch.zeros(()))
@@ -45,8 +51,8 @@ class RunningInformation(nn.Module):
         return torch.cat([layer.probability.flatten(-2) for layer in usage], -1)
 
     def surrogate(self, tasks: int | slice, probability: Tensor) -> Tensor:
-        """Some tasks' term, for their flattened usage. The sum over tasks has the gradient of the information."""
-        slopes = [log_ratio(layer).flatten(1) / (len(layer) * layer.shape[1]) for layer in self._layers()]
+        """Some tasks' term, for their flattened usage. The sum over tasks has the gradient of the reward."""
+        slopes = [self._slope(layer).flatten(1) / (len(layer) * layer.shape[1]) for layer in self._layers()]
         return (probability * torch.cat(slopes, 1)[tasks]).sum()
 
     def update(self, probability: Tensor) -> None:
@@ -56,6 +62,12 @@ class RunningInformation(nn.Module):
     def value(self) -> Tensor:
         """The sum over layers."""
         return torch.stack([mutual_information(layer) for layer in self._layers()]).sum()
+
+    def reward(self) -> Tensor:
+        return -torch.stack([imbalance(x) for x in self._layers()]).sum() if self.load_balancing else self.value()
+
+    def _slope(self, layer: Tensor) -> Tensor:
+        return -2 * layer.shape[-1] * layer if self.load_balancing else log_ratio(layer)
 
     def _layers(self) -> list[Tensor]:
         layers = self.probability.split([gate.experts for gate in self.gates], 1)

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
+from unidense_pl.adaptation.loop import precast
 from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.data.module import TaskonomyDataModule
 from unidense_pl.errors import UserError
@@ -35,6 +36,7 @@ class Stage(LightningModule):
         self.fold = fold
         self.rendered = False  # whether an earlier stage was trained on rendered rooms
         self.examples: dict[str, list[Example]] = {}
+        self._frozen: list[UniDense] = []  # in a list, which keeps it out of checkpoints
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, int] = defaultdict(int)
 
@@ -42,10 +44,25 @@ class Stage(LightningModule):
     def data(self) -> TaskonomyDataModule:
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
-    def inherit(self, path: str) -> Checkpoint:
+    def frozen(self) -> UniDense:
+        """The network in the precision of the step, cast once for all episodes, if the stage never changes it."""
+        if not self._frozen:
+            self._frozen.append(precast(self.network))
+        return self._frozen[0]
+
+    def teardown(self, stage: str) -> None:
+        self._frozen.clear()
+
+    @classmethod
+    def starts_from(cls, arguments: Mapping[str, Any]) -> str | None:
+        """The stage whose checkpoint a module with these arguments takes."""
+        return cls.follows
+
+    def inherit(self, path: str, **arguments: Any) -> Checkpoint:
         """Take the network from the stage before, unless it has seen this fold's test tasks."""
-        assert self.follows is not None
-        checkpoint = Checkpoint.open(path, self.follows)
+        stage = self.starts_from(arguments)
+        assert stage is not None
+        checkpoint = Checkpoint.open(path, stage)
         header = checkpoint.header
         if seen := [task.name for task in novel_tasks(self.fold) if task.name in header["base_tasks"]]:
             raise UserError(

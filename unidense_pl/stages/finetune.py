@@ -1,7 +1,7 @@
 """Stage 3: adapt to each of a fold's unseen tasks, and score it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -22,9 +22,10 @@ class RouterFinetuneModule(Stage):
     """Stage 3. Every task, class and support draw starts afresh from the checkpoint.
 
     Args:
-        checkpoint: A stage 2 checkpoint.
+        checkpoint: A stage 2 checkpoint, or for other `routers` one of stage 1.
         fold: 1 to 5, as in the earlier stages.
         recipe: How each task is learned.
+        routers: Where they start: stage 2's meta-routers, the mean of the base tasks' routers, or at random.
         compare_without_checkpoint: Also score the same recipe on the pretrained backbone as it was before stage 1.
         recompute: Activation checkpointing: less memory for about a third more time.
     """
@@ -38,12 +39,16 @@ class RouterFinetuneModule(Stage):
         checkpoint: str,
         fold: int = 1,
         recipe: Recipe = Recipe(rest_scale=0.01),
+        routers: Literal["meta", "mean", "random"] = "meta",
         compare_without_checkpoint: bool = False,
         recompute: bool = False,
     ) -> None:
         super().__init__(fold)
         self.recipe = recipe
-        self.meta = self.inherit(checkpoint).meta_routers(self.network)
+        earlier = self.inherit(checkpoint, routers=routers)
+        self.meta = earlier.meta_routers(self.network) if routers == "meta" else None
+        if routers == "mean":
+            self.meta = earlier.mean_routers(self.network, conditioned=False)
         self.untrained = UniDense.pretrained(self.network.architecture()) if compare_without_checkpoint else None
         for network in filter(None, (self.network, self.untrained)):
             network.recompute_activations(recompute)
@@ -51,6 +56,10 @@ class RouterFinetuneModule(Stage):
         self.frequencies: dict[str, Tensor] = {}
         self.shown: list[Example] = []
         self._methods: dict[str, Method] = {}
+
+    @classmethod
+    def starts_from(cls, arguments: Mapping[str, Any]) -> str:
+        return "meta" if arguments["routers"] == "meta" else "pretrain"
 
     def on_test_epoch_start(self) -> None:
         self.results = []
@@ -92,7 +101,7 @@ class RouterFinetuneModule(Stage):
             return predict
 
         self._methods = {}  # frees the last episode's tuned weights first
-        self._methods[UNIDENSE] = adapted(self.network, self.meta)
+        self._methods[UNIDENSE] = adapted(self.network if self.recipe.rest_scale else self.frozen(), self.meta)
         if self.untrained is not None:
             self._methods[NO_CHECKPOINT] = adapted(self.untrained, None)
         constant = task.constant(labels)

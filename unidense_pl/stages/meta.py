@@ -11,7 +11,6 @@ from unidense_pl.adaptation.loop import bind
 from unidense_pl.data.episodes import Episode
 from unidense_pl.data.loading import Views
 from unidense_pl.errors import UserError
-from unidense_pl.models.meta import MetaRouters
 from unidense_pl.moe.router import Usage
 from unidense_pl.reporting.figures import examples
 from unidense_pl.stages.base import TrainingStage
@@ -25,6 +24,7 @@ class MetaRouterModule(TrainingStage):
         fold: 1 to 5, as in stage 1.
         lr: Adam's rate for the outer loop.
         recipe: The inner loop.
+        conditioned: Whether the routers see a task embedding.
         recompute: Activation checkpointing: less memory for about a third more time.
     """
 
@@ -33,7 +33,13 @@ class MetaRouterModule(TrainingStage):
     episodic = True
 
     def __init__(
-        self, checkpoint: str, fold: int = 1, lr: float = 5e-4, recipe: Recipe = Recipe(), recompute: bool = False
+        self,
+        checkpoint: str,
+        fold: int = 1,
+        lr: float = 5e-4,
+        recipe: Recipe = Recipe(),
+        conditioned: bool = True,
+        recompute: bool = False,
     ) -> None:
         super().__init__(fold)
         if recipe.rest_scale:
@@ -41,11 +47,7 @@ class MetaRouterModule(TrainingStage):
         self.lr, self.recipe = lr, recipe
         stage1 = self.inherit(checkpoint)
         self.network.requires_grad_(False).recompute_activations(recompute)
-        self.meta = MetaRouters(self.network.backbone.gates)
-        base = [stage1.part(f"routers.{task}") for task in stage1.header["base_tasks"]]
-        self.meta.routers.load_state_dict(
-            {name: torch.stack([routers[name] for routers in base]).mean(0) for name in self.meta.routers.state_dict()}
-        )
+        self.meta = stage1.mean_routers(self.network, conditioned)
 
     def forward(self, episode: Episode[Views]) -> tuple[Tensor, list[Usage]]:
         """The output for the queries, after adapting to the support, with the first-order path back to `meta`."""
@@ -53,7 +55,7 @@ class MetaRouterModule(TrainingStage):
         task = episode.benchmark.task
         images, labels = episode.support.images(), episode.support.labels(episode.benchmark)
         adapted = learn_task(
-            self.network, self.meta, task, images, labels, self.recipe, episode.number, self.data.micro_batch
+            self.frozen(), self.meta, task, images, labels, self.recipe, episode.number, self.data.micro_batch
         )
         torch.clear_autocast_cache()  # casts made without gradients must not serve the query
 
@@ -62,12 +64,11 @@ class MetaRouterModule(TrainingStage):
             name: start + (adapted.tuned.get(name, start) - start).detach()
             for name, start in self.meta.routers.named_parameters("routers")
         }
-        conditioning = {
-            "embedding": embed(self.meta, task, images, labels, self.recipe.batch_size),
-            **dict(self.meta.projections.named_parameters("projections")),
-        }
+        conditioning: dict[str, Tensor] = dict(self.meta.projections.named_parameters("projections"))
+        if (embedding := embed(self.meta, task, images, labels, self.recipe.batch_size)) is not None:
+            conditioning["embedding"] = embedding
         model = bind(adapted.start, adapted.tuned | routers | conditioning)
-        return model(self.network.encode(episode.query.images()))
+        return model(model.network.encode(episode.query.images()))
 
     def training_step(self, batch: list[Episode[Views]]) -> None:
         total = torch.zeros((), device=self.device)

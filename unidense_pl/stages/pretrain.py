@@ -32,6 +32,7 @@ class MultiTaskPretrainModule(TrainingStage):
         warmup: The share of steps over which the rate rises, before its cosine decay.
         weight_decay: For the matrices and kernels of the network and the readouts.
         information_weight: Weight of the mutual information between tasks and experts.
+        load_balancing: Give that weight to a load-balancing loss instead.
         router_noise: Add Eq. 3's noise to the routers' logits.
         recompute: Activation checkpointing: less memory for about a third more time.
     """
@@ -50,6 +51,7 @@ class MultiTaskPretrainModule(TrainingStage):
         warmup: float = 0.1,
         weight_decay: float = 0.01,
         information_weight: float = 1e-3,
+        load_balancing: bool = False,
         router_noise: bool = True,
         recompute: bool = False,
     ) -> None:
@@ -62,7 +64,7 @@ class MultiTaskPretrainModule(TrainingStage):
         self.routers = nn.ModuleDict({task.name: RouterSet(backbone.gates, router_noise) for task in self.tasks})
         self.readouts = nn.ModuleDict({task.name: self.network.head.readout(task.task.channels) for task in self.tasks})
         self.balance = nn.Parameter(torch.ones(len(self.tasks)))
-        self.information = RunningInformation(backbone.gates, len(self.tasks))
+        self.information = RunningInformation(backbone.gates, len(self.tasks), load_balancing=load_balancing)
 
     def forward(self, inputs: Inputs, task: str) -> tuple[Tensor, list[Usage]]:
         features, usage = self.network(inputs, self.routers[task]())
@@ -89,11 +91,10 @@ class MultiTaskPretrainModule(TrainingStage):
 
         losses = self.total(losses)
         self.information.update(self.total(probability))
-        information = self.information.value()
         self.finish_step(
-            self._balanced(losses, self.balance).sum() - self.information_weight * information,
+            self._balanced(losses, self.balance).sum() - self.information_weight * self.information.reward(),
             self._rate_scale(),
-            mutual_information=information,
+            mutual_information=self.information.value(),
             **{f"loss/{task.name}": loss for task, loss in zip(self.tasks, losses, strict=True)},
             **{f"weight/{task.name}": 0.5 / s**2 for task, s in zip(self.tasks, self.balance, strict=True)},
         )

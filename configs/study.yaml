@@ -1,0 +1,22 @@
+# On top of small.yaml: the ablations on rendered rooms, for two cores.
+name: study
+data:
+  shards: data/study/shards
+  classes: [chair, couch, bed]
+  val_episodes: 4
+stages:
+  pretrain:
+    trainer:
+      val_check_interval: 500
+  meta:
+    trainer:
+      val_check_interval: 200
+  test:
+    data:
+      draws: 3
+      max_queries: 100
+    model:
+      init_args:
+        recipe:
+          rest_scale: 0.0  # so that a gain over the head alone is the routers'
+        compare_without_checkpoint: false

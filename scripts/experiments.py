@@ -1,0 +1,85 @@
+"""All three stages for several folds and ablations. Run it again to resume: finished work is skipped.
+
+Options that it does not know, such as `--config small.yaml`, go to every stage.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+from statistics import geometric_mean
+
+from unidense_pl.cli.configs import ABLATIONS, read_config
+from unidense_pl.reporting.comparison import error_of
+from unidense_pl.reporting.results import metric_of
+from unidense_pl.reporting.scores import SCORES, UNIDENSE
+
+FULL, HEAD_ONLY = "unidense", "head-only"
+METHODS = [FULL, *sorted(path.stem for path in ABLATIONS.glob("*.yaml"))]
+FACTOR, MOST_MOVES = 3, 4
+
+
+def run(*arguments: object, capture: bool = False) -> str:
+    command = [sys.executable, "-m", "unidense_pl", *map(str, arguments)]
+    done = subprocess.run(command, stdout=subprocess.PIPE if capture else None, text=True)
+    if done.returncode:
+        sys.exit(done.returncode)
+    return done.stdout
+
+
+def flags(rates: dict[str, float]) -> list[str]:
+    return [f"--model.recipe.{name}={rate:.2e}" for name, rate in rates.items()]
+
+
+@cache
+def validate(*options: str) -> tuple[float, dict]:
+    """The error on one support draw and the validation buildings, and the recipe that gave it."""
+    printed = run("test", *options, "--split", "val", "--data.draws", 1, capture=True)
+    record = json.loads(Path(printed.rstrip("\n").rpartition(" are in ")[2], SCORES).read_bytes())
+    rows = (row for row in record["summary"] if (row["method"], row["metric"]) == (UNIDENSE, metric_of(row["task"])))
+    return geometric_mean(error_of(row["task"], row["mean"]) for row in rows), record["recipe"]
+
+
+def choose_rate(options: list[str], given: dict[str, float]) -> dict[str, float]:
+    """Walk downhill from the config's rate for what the method tunes."""
+    recipe = validate(*options, *flags(given))[1]
+    name = next(name for name in ("router_lr", "rest_scale", "readout_lr") if recipe[name])
+
+    def rates(power: int) -> dict[str, float]:
+        return given | ({name: recipe[name] * FACTOR**power} if power else {})
+
+    def error(power: int) -> float:
+        return validate(*options, *flags(rates(power)))[0]
+
+    best = 0
+    for move in (1, -1):
+        while abs(best + move) <= MOST_MOVES and error(best + move) < error(best):
+            best += move
+    return rates(best)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--folds", nargs="+", default=list("12345"))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--choose-rates", action="store_true", help="on the validation buildings, for each fold")
+    arguments, common = parser.parse_known_args()
+
+    for fold in arguments.folds:
+        for method in arguments.methods:
+            options = [*common, "--fold", fold, *([] if method == FULL else ["--config", method])]
+            test = {} if method == FULL else read_config(method)["stages"].get("test", {})
+            run("fit", "--config", "pretrain.yaml", *options)
+            if "routers" not in test.get("model", {}).get("init_args", {}):
+                run("fit", "--config", "meta.yaml", *options)
+            rates = {}
+            if arguments.choose_rates:  # every method gets the readout's rate that is best for the head alone
+                rates = choose_rate([*common, "--fold", fold, "--config", HEAD_ONLY], {})
+                rates = rates if method == HEAD_ONLY else choose_rate(options, rates)
+            run("test", *options, *flags(rates))
+
+
+if __name__ == "__main__":
+    main()
