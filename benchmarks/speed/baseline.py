@@ -1,7 +1,7 @@
 """UniDense as a careful researcher would write it from the paper: stock diffusers, and a loop over experts.
 
-Tuned, it has channels-last and cached latents. What costs next to nothing comes from the package, so that the maths is
-the same: the routing rule, losses, aggregation, task encoder and ridge start.
+Tuned, it has channels-last, cached latents and huge pages. What costs next to nothing comes from the package, so that
+the maths is the same: the routing rule, losses, aggregation, task encoder and ridge start.
 """
 
 import torch

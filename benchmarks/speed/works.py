@@ -43,7 +43,7 @@ def measure(variant: str, source: str, sizes: Sizes) -> dict[str, dict]:
 
 
 def measure_apart(variant: str, source: str, sizes: Sizes) -> dict[str, dict]:
-    if VARIANTS[variant].func is Product:  # as the command line does; these come last
+    if variant != "baseline":  # as the command line does; the baseline comes first
         use_huge_pages()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, variant, source, sizes).result()

@@ -26,7 +26,10 @@ class Convolution(nn.Conv2d):
             return winograd.convolve(x, self.weight, self.bias, doubled)
         if doubled and free and pixels >= 2 * self.in_channels:
             # The nine pixels under a kernel are only four, so add the weights that meet.
-            kernel = F.avg_pool2d(self.weight, 2, 1, 1, divisor_override=1).flip(2, 3).transpose(0, 1)
+            # Not avg_pool2d, whose channels-last gradient on CUDA is wrong with padding in torch 2.11.
+            padded = F.pad(self.weight.flip(2, 3), [1] * 4)
+            rows = padded[:, :, 1:] + padded[:, :, :-1]
+            kernel = (rows[..., 1:] + rows[..., :-1]).transpose(0, 1)
             return F.conv_transpose2d(x, kernel, self.bias, stride=2, padding=1)
         x = F.interpolate(x, scale_factor=2) if doubled else x
         if large or not free or not x.is_cpu:
