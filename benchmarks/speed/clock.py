@@ -1,5 +1,7 @@
 """Timing repeats of some work, with its peak memory: what torch allocates on a GPU, or what is resident on Linux."""
 
+import ctypes
+import gc
 import re
 import time
 from collections.abc import Iterator
@@ -12,9 +14,11 @@ import torch
 class Clock:
     def __init__(self, device: torch.device, repeats: int) -> None:
         self.on_gpu, self.runs, self.times = device.type == "cuda", 1 + repeats, []
+        gc.collect()
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
         else:
+            ctypes.CDLL(None).malloc_trim(0)  # what earlier work freed
             Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
 
     def __iter__(self) -> Iterator[int]:

@@ -83,7 +83,9 @@ class VAEDecoderHead(Head):
         size = images.shape[-2:]
         x = self.to_latent(self.aggregation(maps)) / self.latent_scale
         x = resize(x, [max(1, round(side / self.stride)) for side in size])
-        return Features(resize(self.piecewise(self._decode, x, size), size))
+        # The heap keeps the memory of small maps once they are freed, and weights' gradients would need it.
+        x = self._decode(x) if self.to_latent.weight.requires_grad else self.piecewise(self._decode, x, size)
+        return Features(resize(x, size))
 
     def _decode(self, x: Tensor) -> Tensor:
         for layer in self.decoder:
