@@ -87,7 +87,8 @@ class Refiner(nn.Module):
         middle = self.body["middle"](fine)
         middle = self.body["rising"](middle + resize(self.body["deep"](middle), middle.shape[-2:]))
         last = self.body["last"](fine + resize(middle, fine.shape[-2:]))
-        weight, bias = self.correction.weight.flatten(1), self.get_parameter("correction.bias")
+        weight, bias = self.correction.weight.flatten(1), self.correction.bias
+        assert bias is not None
         correction = F.conv2d(last, (self.ties @ weight)[..., None, None], bias @ self.ties).float()
         gain = 1 + self.trust * ((3 * self.gain).exp() - 1)
         return maps * (self.scale * gain) + correction * (self.step * self.trust)
