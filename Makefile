@@ -46,7 +46,7 @@ bench-fewshot: $(INSTALLED)
 	$(BIN)/python benchmarks/fewshot.py
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow -rP

@@ -1,6 +1,6 @@
 """All three stages for several folds and ablations. Run it again to resume: finished work is skipped.
 
-Options that it does not know, such as `--config small.yaml`, go to every stage.
+Options that it does not know, such as `--config small.yaml`, go to every stage. Put those for one in an overlay.
 """
 
 import argparse
@@ -44,8 +44,11 @@ def validate(*options: str) -> tuple[float, dict]:
 
 def choose_rate(options: list[str], given: dict[str, float]) -> dict[str, float]:
     """Walk downhill from the config's rate for what the method tunes."""
-    recipe = validate(*options, *flags(given))[1]
+    recipe = dict(validate(*options)[1])
     name = next(name for name in ("router_lr", "rest_scale", "readout_lr") if recipe[name])
+    if given:  # the rest's own rate stays as it was
+        recipe["rest_scale"] *= recipe["readout_lr"] / given["readout_lr"]
+        given = given | {"rest_scale": recipe["rest_scale"]}
 
     def rates(power: int) -> dict[str, float]:
         return given | ({name: recipe[name] * FACTOR**power} if power else {})
@@ -57,6 +60,8 @@ def choose_rate(options: list[str], given: dict[str, float]) -> dict[str, float]
     for move in (1, -1):
         while abs(best + move) <= MOST_MOVES and error(best + move) < error(best):
             best += move
+    if abs(best) == MOST_MOVES:
+        print(f"The best {name} is the last one tried. Start from another in the config.")
     return rates(best)
 
 
@@ -66,6 +71,9 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--choose-rates", action="store_true", help="on the validation buildings, for each fold")
     arguments, common = parser.parse_known_args()
+
+    for stage in (("fit", "--config", "pretrain.yaml"), ("fit", "--config", "meta.yaml"), ("test",)):
+        run(*stage, *common, "--print_config", capture=True)  # a wrong option fails now, and not after stage 1
 
     for fold in arguments.folds:
         for method in arguments.methods:

@@ -1,4 +1,4 @@
-# LoRA on the backbone's linear layers, under the mean of the base tasks' routers. It needs peft.
+# LoRA on the backbone's linear layers and experts, under the mean of the base tasks' routers. It needs peft.
 variant: lora
 branch: test
 stages:

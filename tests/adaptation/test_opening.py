@@ -22,6 +22,7 @@ def test_only_what_is_opened_is_tuned_and_the_network_stays_as_it_was(rest, mark
 
     shared = [name for name in adapted.tuned if not name.startswith("readout.")]
     assert shared and all(mark in name and "coder." not in name for name in shared)
+    assert any(".mlp.up." in name and adapted.tuned[name].any() for name in shared if "lora_A" not in name)
     start, end = (
         Values(1).loss(model(network.encode(images))[0], labels) for model in (adapted.start, adapted.model())
     )

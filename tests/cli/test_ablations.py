@@ -17,6 +17,10 @@ from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.cli.configs import ABLATIONS
 from unidense_pl.models.vit import ViTBackbone
 from unidense_pl.moe.router import RouterSet
+from unidense_pl.reporting.results import read_results
+
+
+pytestmark = pytest.mark.xdist_group("ablations")  # so that their runs are made once
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +31,11 @@ def experiments(tiny, trained, tmp_path_factory):
 
     def here(command, stdout, text):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            cli(*command[3:])
+            try:
+                cli(*command[3:])
+            except SystemExit as stop:
+                if stop.code:
+                    raise
         return subprocess.CompletedProcess(command, 0, printed.getvalue())
 
     def run(*arguments):
@@ -88,6 +96,30 @@ def test_a_variant_never_borrows_a_stage_that_it_changes(tiny, trained):
     assert "tiny-load-balancing/fold1/pretrain" in refusal("fit", "--config", "meta", *options)
 
 
+def test_mistakes_are_refused_before_any_training(experiments, tiny, tmp_path):
+    assert "one variant" in refusal("fit", "--config", "pretrain", *tiny, "--config", "no-moe", "--config", "lora")
+    with pytest.raises(SystemExit, match="warmup"):
+        experiments("--runs", tmp_path, "--model.warmup", 0.2)
+    assert not any(tmp_path.iterdir())
+
+
+def test_settings_that_earlier_runs_lack_count_as_their_defaults(runs, tiny):
+    assert not {"model.routers", "model.recipe.rest"} & record(runs, "tiny")[0]["settings"].keys()
+    options = "fit", "--config", "pretrain", *tiny, "--runs", runs
+    assert "load_balancing was False, now True" in refusal(*options, "--model.load_balancing", "true")
+
+
+def test_folds_share_a_row_only_if_nothing_but_their_rates_differs(runs, tmp_path):
+    shutil.copytree(runs / "tiny/fold1/test", tmp_path / "tiny/fold1/test")
+    (path,) = shutil.copytree(runs / "tiny/fold1/test", tmp_path / "tiny/fold2/test").rglob("scores.json")
+    other = json.loads(path.read_text()) | {"fold": 2}
+    for key, labels in (("router_lr", ["tiny"] * 2), ("steps", ["tiny, steps 2", "tiny, steps 0"])):
+        other["settings"][f"model.recipe.{key}"] = 0
+        path.write_text(json.dumps(other))
+        (results,) = read_results(tmp_path).values()
+        assert [result.label for result in results] == labels
+
+
 def test_the_rate_that_is_best_on_validation_is_tested(experiments, trained, tmp_path):
     shutil.copytree(trained.parent, tmp_path / "tiny")
     experiments("--methods", "head-only", "--choose-rates", "--runs", tmp_path, "--data.classes", "[chair]")
@@ -107,7 +139,8 @@ def test_the_report(runs, tiny, tmp_path):
     cli("report", copy)
 
     page = (copy / "report.html").read_text()
-    assert "no test scores: tiny-no-moe, biases, head-only" in page and "paper:" not in page
+    missing = "tiny-no-moe, biases, head-only, literal-experts, load-balancing, lora, no-embedding, no-stage-1."
+    assert f"no test scores: {missing}" in page and "paper:" not in page
     assert "=&lt;b&gt;" in page and f"{angle(record(runs, 'tiny')[0]):.2f}" in page
     assert page.count('src="data:image/png') == page.count("src=") == 4 * 2 + 1
     assert r"=<b>\$\textbackslash{}x\_\% &" in (copy / "report.tex").read_text()

@@ -33,7 +33,7 @@ class Recipe:
         router_lr: Rate of the routers.
         readout_lr: Rate of the task's last convolution.
         rest_scale: The rest of the network is tuned at this share of `readout_lr`. The VAE never is.
-        rest: What that means: all its weights, its biases, or LoRA on its backbone's linear layers.
+        rest: What that means: all its weights, its biases, or LoRA on its backbone's linear layers and experts.
     """
 
     steps: int = 30

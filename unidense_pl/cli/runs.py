@@ -17,6 +17,13 @@ DECISIVE = {
     "trainer.max_steps trainer.max_epochs",
     "test": "data.shots data.classes data.split data.draws data.max_queries",
 }
+# Runs from before a setting existed do not record it, so at the value that they ran with, no run does.
+UNRECORDED = {
+    "model.load_balancing": False,
+    "model.conditioned": True,
+    "model.routers": "meta",
+    "model.recipe.rest": "all",
+}
 
 
 def stage_folder(runs: str, name: str, fold: int, stage: str) -> Path:
@@ -38,11 +45,12 @@ def earlier_checkpoint(runs: str, names: list[str], fold: int, stage: str, optio
 def result_settings(stage: str, flat: Mapping[str, Any]) -> dict[str, Any]:
     """Of a flattened config, the settings that decide the stage's result. Others may change before a resume."""
     decisive = {"data.fold", "data.size", "data.seed", *DECISIVE[stage].split()}
-    return {
+    settings = {
         key.replace(".init_args", ""): json.loads(json.dumps(value, default=str))
         for key, value in sorted(flat.items())
         if key in decisive or (key.startswith("model.") and not key.endswith((".checkpoint", ".recompute")))
     }
+    return {key: value for key, value in settings.items() if (key, value) not in UNRECORDED.items()}
 
 
 def fingerprint(settings: Mapping[str, Any]) -> str:
@@ -55,7 +63,7 @@ def saved_progress(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any] 
     if path is None:
         return None
     header: dict[str, Any] = read_checkpoint(path)[HEADER]
-    saved = header["settings"]
+    saved, settings = UNRECORDED | header["settings"], UNRECORDED | dict(settings)
     # A setting that only one side knows came with another release.
     if changed := [f"{key} was {saved[key]}, now {now}" for key, now in settings.items() if saved.get(key, now) != now]:
         raise UserError(

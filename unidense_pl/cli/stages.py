@@ -49,6 +49,10 @@ def run_stage(command: str, arguments: list[str]) -> None:
         names = ["pretrain.yaml"]
     configs = [read_config(name) for name in names]
     module_class = _module_class(command, configs)
+    if len(variants := [config["variant"] for config in configs if "variant" in config]) > 1:
+        raise UserError(
+            f"a run can be one variant, not {' and '.join(map(str, variants))}. Join them in a new overlay."
+        )
     overlays = [name for name, config in zip(names, configs, strict=True) if not _class_path(config)]
 
     with tempfile.TemporaryDirectory() as scratch:

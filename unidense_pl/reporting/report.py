@@ -69,6 +69,7 @@ def _pictures(result: Result) -> dict[str, str | None]:
     new, predictions = result.new_experts(), result.folder / "predictions.png"
     return {
         "title": f"{result.label}, fold {result.record['fold']}",
+        "recipe": ", ".join(f"{key} {value}" for key, value in result.record["recipe"].items()),
         "routing": _embedded(routing_chart(result.base_experts(), new)) if new else None,
         "predictions": _embedded(predictions.read_bytes()) if predictions.is_file() else None,
     }

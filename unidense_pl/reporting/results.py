@@ -1,16 +1,21 @@
 """The finished tests under a folder of runs, sorted into sets that can be compared."""
 
 import json
+import zlib
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
+from unidense_pl.checkpoints import HEADER, read_checkpoint
 from unidense_pl.errors import UserError
 from unidense_pl.reporting.scores import CONSTANT, SCORES, UNIDENSE, data_note
+from unidense_pl.stages.keeping import FINAL
 from unidense_pl.tasks.taskonomy import CLASSES, TASKS
+
+CHECKPOINT, RATES = "checkpoint sha256", ("router_lr", "readout_lr", "rest_scale")
+FOR_EACH_FOLD = {CHECKPOINT, "data.fold", "model.fold", *(f"model.recipe.{rate}" for rate in RATES)}
 
 Experts = dict[str, list[list[float]]]  # for each task and layer, the share of tokens that chose each expert
 Table = dict[str, dict[str, list[float]]]  # for each method and task, the benchmark's score in each support draw
@@ -29,7 +34,12 @@ class Protocol(NamedTuple):
     checksums: tuple[int, ...]
 
     def __str__(self) -> str:
-        parts = [self.data, f"{self.split} split", f"{self.size} pixels", f"seed {self.seed}"]
+        parts = [
+            f"{self.data} (shards {zlib.crc32(str(self.checksums).encode()):08x})",
+            f"{self.split} split",
+            f"{self.size} pixels",
+            f"seed {self.seed}",
+        ]
         parts += [f"{self.shots} shots"] if self.shots else []
         parts += [f"classes: {', '.join(self.classes)}"] if self.classes else []
         return "; ".join([*parts, *([f"at most {self.max_queries} queries"] if self.max_queries else [])])
@@ -64,16 +74,17 @@ class Result:
         return _experts(self.folder / "experts.json")
 
     def base_experts(self) -> Experts:
-        """From the last validation of its stage 1, if that is under the same folder of runs."""
-
-        def moved(checkpoint: str) -> Path:
-            return self.folder.parents[3].joinpath(*Path(checkpoint).parent.parts[-3:])
-
-        stage = moved(self.record["checkpoint"])
-        if stage.name == "meta" and (stage / "config.yaml").is_file():
-            stage = moved(yaml.safe_load((stage / "config.yaml").read_bytes())["checkpoint"])
-        saved = sorted(stage.glob("figures/step-*/experts.json"))
-        return _experts(saved[-1]) if saved and stage.name == "pretrain" else {}
+        """From the last validation of its stage 1, if its checkpoints are under the same folder of runs."""
+        paths = self.folder.parents[3].glob(f"*/{self.folder.parents[1].name}/*/{FINAL}")
+        headers = {path.parent: read_checkpoint(path)[HEADER] for path in paths}
+        wanted = self.record["settings"][CHECKPOINT]
+        for stage in ("meta", "pretrain"):
+            for folder, header in headers.items():
+                if (header["stage"], header["sha256"]) == (stage, wanted):
+                    if stage == "pretrain":
+                        return _experts(folder / f"figures/step-{header['step']:07d}/experts.json")
+                    wanted = header["settings"][CHECKPOINT]
+        return {}
 
 
 def _experts(path: Path) -> Experts:
@@ -88,7 +99,12 @@ def _read(path: Path) -> Any:
 
 
 def run_names(runs: Path) -> list[str]:
-    return sorted({path.parents[2].name for path in runs.glob("*/fold[1-5]/*/config.yaml")})
+    return sorted({path.relative_to(runs).parts[0] for path in runs.glob("*/fold[1-5]/**/config.yaml")})
+
+
+def _differing(results: list[Result]) -> set[str]:
+    settings = [result.record["settings"] for result in results]
+    return {key for key in set().union(*settings) if len({str(own.get(key)) for own in settings}) > 1}
 
 
 def read_results(runs: Path) -> dict[Protocol, list[Result]]:
@@ -100,12 +116,14 @@ def read_results(runs: Path) -> dict[Protocol, list[Result]]:
         if record["trained_on_rendered"] != (record["data"] == data_note(True)):
             result.label += f", trained on {data_note(record['trained_on_rendered'])}"
         found[result.protocol].append(result)
-        rivals[result.protocol, result.name, record["fold"]].append(result)
+        rivals[result.protocol, result.name].append(result)
     for results in rivals.values():
-        settings = [result.record["settings"] for result in results]
-        keys = [key for key in sorted(set().union(*settings)) if len({str(own.get(key)) for own in settings}) > 1]
-        for result, own in zip(results, settings, strict=True):
-            result.label += "".join(f", {key.split('.')[-1]} {str(own.get(key))[:12]}" for key in keys)
+        keys = _differing(results) - FOR_EACH_FOLD
+        for fold in {result.record["fold"] for result in results}:
+            keys |= _differing([result for result in results if result.record["fold"] == fold])
+        for result, key in product(results, sorted(keys)):
+            if key in (settings := result.record["settings"]):
+                result.label += f", {key.split('.')[-1]} {str(settings[key])[:12]}"
     return dict(sorted(found.items()))
 
 
