@@ -15,6 +15,8 @@ from scenes import scene, write_set
 import unidense_pl
 from unidense_pl.adaptation.taskfile import read_task
 from unidense_pl.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from unidense_pl.data.rooms.raycast import photograph
+from unidense_pl.data.rooms.scene import furnish
 
 
 def test_classes_with_no_checkpoint(tmp_path, capsys):
@@ -41,6 +43,17 @@ def test_a_class_that_one_support_image_shows_is_found_in_a_new_one(colours):
         image, ids = with_a_bar(7, number)
         found, true = predictor.predict(image) == 3 + number, ids == 3 + number
         assert (found & true).sum() / (found | true).sum() > 0.9
+
+
+@pytest.mark.slow
+def test_among_many_rare_classes_the_refiner_is_no_worse_than_the_readout_alone():
+    views = [photograph(furnish(rng), rng, 256) for rng in map(np.random.default_rng, range(100, 140))]
+    images, labels = [view.colour for view in views], [view.classes.astype(np.uint8) for view in views]
+    predictor = unidense_pl.adapt(images=images[:10], labels=labels[:10], ignore=0, size=336, report=None)
+    refined = predictor.evaluate(images=images[10:], labels=labels[10:], report=None).overall
+    predictor.viewer.refiner.trust.zero_()
+    plain = predictor.evaluate(images=images[10:], labels=labels[10:], report=None).overall
+    assert refined["mean IoU"] > 0.95 * plain["mean IoU"]
 
 
 def test_float_values_from_python_survive_saving_and_repeat(tmp_path):
