@@ -108,7 +108,7 @@ def _differing(results: list[Result]) -> set[str]:
 
 
 def read_results(runs: Path) -> dict[Protocol, list[Result]]:
-    """The test split first. Where a run was tested in several ways, each label says what differs."""
+    """The test split first, and its fullest table. Where a run was tested in several ways, each label says what differs."""
     found, rivals = defaultdict(list), defaultdict(list)
     for path in sorted(runs.glob(f"*/fold[1-5]/test/*/{SCORES}")):
         record = _read(path)
@@ -124,7 +124,7 @@ def read_results(runs: Path) -> dict[Protocol, list[Result]]:
         for result, key in product(results, sorted(keys)):
             if key in (settings := result.record["settings"]):
                 result.label += f", {key.split('.')[-1]} {str(settings[key])[:12]}"
-    return dict(sorted(found.items()))
+    return dict(sorted(found.items(), key=lambda item: (item[0].split, -len(item[1]), item[0])))
 
 
 def metric_of(task: str) -> str:
