@@ -19,7 +19,6 @@ from unidense_pl.models.vit import ViTBackbone
 from unidense_pl.moe.router import RouterSet
 from unidense_pl.reporting.results import read_results
 
-
 pytestmark = pytest.mark.xdist_group("ablations")  # so that their runs are made once
 
 

@@ -108,7 +108,7 @@ def _differing(results: list[Result]) -> set[str]:
 
 
 def read_results(runs: Path) -> dict[Protocol, list[Result]]:
-    """The test split first, and its fullest table. Where a run was tested in several ways, each label says what differs."""
+    """The fullest test table first. Where a run was tested in several ways, each label says what differs."""
     found, rivals = defaultdict(list), defaultdict(list)
     for path in sorted(runs.glob(f"*/fold[1-5]/test/*/{SCORES}")):
         record = _read(path)
