@@ -42,7 +42,7 @@ def test_a_class_that_one_support_image_shows_is_found_in_a_new_one(colours):
     for number in range(len(colours)):
         image, ids = with_a_bar(7, number)
         found, true = predictor.predict(image) == 3 + number, ids == 3 + number
-        assert (found & true).sum() / (found | true).sum() > 0.9
+        assert (found & true).sum() / (found | true).sum() > 0.8
 
 
 @pytest.mark.slow

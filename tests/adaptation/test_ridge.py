@@ -54,3 +54,12 @@ def test_classes_get_calibrated_logits(task):
     output = readout(features[0])
     logit = output if task.channels == 1 else output.diff(dim=1)
     assert (logit.sigmoid() - truths[0].sigmoid()).abs().mean() < 0.03
+
+
+def test_a_class_in_one_fold_keeps_its_weights_in_that_folds_readout():
+    system = ridge.Ridge(Readout(3, 4, 1), Classes(3))
+    for most in (3, 2, 2):
+        system.add([Features(torch.randn(1, 4, 8, 8))], torch.randint(most, (1, 1, 8, 8)).float())
+    whole, held_out = system.solve(0.1)
+    same = [(readout.fine.weight == whole.fine.weight).flatten(1).all(1).tolist() for readout in held_out]
+    assert same == [[False, False, True], [False] * 3, [False] * 3]
