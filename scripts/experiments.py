@@ -11,13 +11,13 @@ from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 
-from unidense_pl.cli.configs import ABLATIONS, read_config
+from unidense_pl.cli.configs import ablation_names, read_config
 from unidense_pl.reporting.comparison import error_of
 from unidense_pl.reporting.results import metric_of
 from unidense_pl.reporting.scores import SCORES, UNIDENSE
 
 FULL, HEAD_ONLY = "unidense", "head-only"
-METHODS = [FULL, *sorted(path.stem for path in ABLATIONS.glob("*.yaml"))]
+METHODS = [FULL, *ablation_names()]
 FACTOR, MOST_MOVES = 3, 4
 
 

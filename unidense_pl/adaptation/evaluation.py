@@ -1,14 +1,11 @@
 """`evaluate`: a predictor's scores on labelled images, and a page that shows its worst and best."""
 
-import base64
 import io
 from bisect import insort
-from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jinja2 import Template
 from PIL import Image
 from torch import Tensor
 
@@ -21,12 +18,12 @@ from unidense_pl.data.images import Array
 from unidense_pl.data.support import nearest, read_support
 from unidense_pl.data.understanding import Ignore, parse_ignore
 from unidense_pl.errors import UserError
-from unidense_pl.files import write_bytes
+from unidense_pl.pages import Page, embedded
 from unidense_pl.parallel import background_map
 from unidense_pl.progress import progress
 
 SHOWN, SIDE = 6, 384
-SIGNATURE = b'<!doctype html>\n<meta name="generator" content="unidense-pl evaluate">'
+PAGE = Page("evaluate", "adaptation/evaluation.html")
 
 
 class Case(NamedTuple):
@@ -38,10 +35,8 @@ class Case(NamedTuple):
 
 
 def evaluate(predictor: Predictor, pairs: Pairs, ignore: Ignore | None, page: Path | None, verbose: bool) -> Scores:
-    if page is not None and page.exists():
-        with page.open("rb") as stream:
-            if stream.read(len(SIGNATURE)) != SIGNATURE:
-                raise UserError(f"{page} exists and is not an earlier evaluation. Choose another name with --out.")
+    if page is not None and page.exists() and not PAGE.wrote(page):
+        raise UserError(f"{page} exists and is not an earlier evaluation. Choose another name with --out.")
     labelled = read_support(
         pairs, predictor.encoding.kind, predictor.ignore if ignore is None else parse_ignore(ignore)
     )
@@ -64,11 +59,11 @@ def evaluate(predictor: Predictor, pairs: Pairs, ignore: Ignore | None, page: Pa
 
     scores = tally.scores()
     if page is not None:
-        write_bytes(page, SIGNATURE + _page(predictor, tally, cases).encode(errors="replace"))
+        _write_page(page, predictor, tally, cases)
     return scores
 
 
-def _page(predictor: Predictor, tally: Scorer, cases: list[Case]) -> str:
+def _write_page(path: Path, predictor: Predictor, tally: Scorer, cases: list[Case]) -> None:
     encoding, errors = predictor.encoding, [tally.errors(case.decided, case.expected) for case in cases]
     classes = isinstance(encoding, ClassEncoding)
     red = 1.0 if classes else 3 * max(float(np.median([case.error for case in cases])), 1e-12)
@@ -85,8 +80,8 @@ def _page(predictor: Predictor, tally: Scorer, cases: list[Case]) -> str:
         }
         for case, error in zip(cases, errors, strict=True)
     ]
-    template = Template(files(__package__).joinpath("evaluation.html").read_text("utf-8"), autoescape=True)
-    return template.render(
+    PAGE.write(
+        path,
         scores=tally.scores(),
         measure=tally.measure,
         colours=[show(c) for c in class_colours(encoding).tolist()] if isinstance(encoding, ClassEncoding) else [],
@@ -98,4 +93,4 @@ def _page(predictor: Predictor, tally: Scorer, cases: list[Case]) -> str:
 def _embedded(pixels: Array) -> str:
     stream = io.BytesIO()
     Image.fromarray(pixels).save(stream, "JPEG", quality=90, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"
+    return embedded(stream.getvalue(), "jpeg")

@@ -24,11 +24,15 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def ablation_names() -> list[str]:
+    return sorted(path.stem for path in ABLATIONS.glob("*.yaml"))
+
+
 def read_config(name: str) -> dict[str, Any]:
     """The file at `name`, or else the packaged config of that bare name."""
     path = Path(name).expanduser()
     if not path.is_file() and path.name == name:
-        path = next((path for path in PACKAGED.rglob("*.yaml") if name in (path.name, path.stem)), path)
+        path = next((packaged for packaged in PACKAGED.rglob("*.yaml") if packaged.stem == path.stem), path)
     if not path.is_file():
         known = ", ".join(sorted(path.name for path in PACKAGED.rglob("*.yaml")))
         raise UserError(f"there is no config {name}. The packaged ones are: {known}.")

@@ -154,10 +154,9 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from unidense_pl.cli.configs import ABLATIONS
+    from unidense_pl.cli.configs import ablation_names
 
-    ablations = sorted(path.stem for path in ABLATIONS.glob("*.yaml"))
-    page = _heavy("reporting.report").write_report(arguments.runs, arguments.out or arguments.runs, ablations)
+    page = _heavy("reporting.report").write_report(arguments.runs, arguments.out or arguments.runs, ablation_names())
     print(f"Wrote {page}, with its tables as CSV and LaTeX beside it.")
 
 

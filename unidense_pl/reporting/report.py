@@ -1,16 +1,13 @@
 """`report`: every run's scores and the paper's figures on one page, with its tables as CSV and LaTeX."""
 
-import base64
 from collections import defaultdict
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Template
-
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
+from unidense_pl.pages import Page, embedded
 from unidense_pl.reporting.charts import routing_chart, shots_chart
 from unidense_pl.reporting.comparison import paired
 from unidense_pl.reporting.paper import paper_rows
@@ -20,7 +17,7 @@ from unidense_pl.reporting.tables import MISSING, cells, differences_csv, headin
 
 PAGE = "report.html"
 TABLES = "report.tex", "report.csv", "report-differences.csv"
-SIGNATURE = b'<!doctype html>\n<meta name="generator" content="unidense-pl report">'
+REPORT = Page("report", "reporting/report.html")
 
 
 def write_report(runs: Path, out: Path, ablations: Sequence[str]) -> Path:
@@ -29,7 +26,7 @@ def write_report(runs: Path, out: Path, ablations: Sequence[str]) -> Path:
         raise UserError(
             f"{runs} holds no runs. Name the folder that has NAME/foldN/STAGE in it, which is often `runs`."
         )
-    earlier = (out / PAGE).is_file() and (out / PAGE).read_bytes().startswith(SIGNATURE)
+    earlier = (out / PAGE).is_file() and REPORT.wrote(out / PAGE)
     if not earlier and (taken := [name for name in (PAGE, *TABLES) if (out / name).exists()]):
         raise UserError(f"{out / taken[0]} exists and is not from an earlier report. Choose another folder with --out.")
 
@@ -43,14 +40,14 @@ def write_report(runs: Path, out: Path, ablations: Sequence[str]) -> Path:
     by_shots: dict[Protocol, dict[int, Table]] = defaultdict(dict)
     for protocol, table in tables.items():
         by_shots[protocol._replace(shots=0)][protocol.shots] = table
-    page = Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True).render(
+    REPORT.write(
+        out / PAGE,
         missing=missing,
         absent=MISSING,
         headings=headings(),
         sections=[_section(protocol, found[protocol], tables[protocol], shown[protocol]) for protocol in found],
-        shots={str(protocol): _embedded(shots_chart(own)) for protocol, own in by_shots.items() if len(own) > 1},
+        shots={str(protocol): embedded(shots_chart(own), "png") for protocol, own in by_shots.items() if len(own) > 1},
     )
-    write_bytes(out / PAGE, SIGNATURE + page.encode(errors="replace"))
     for name, text in zip(TABLES, (latex(shown), scores_csv(tables), differences_csv(tables)), strict=True):
         write_bytes(out / name, text.encode(errors="replace"))
     return out / PAGE
@@ -70,10 +67,6 @@ def _pictures(result: Result) -> dict[str, str | None]:
     return {
         "title": f"{result.label}, fold {result.record['fold']}",
         "recipe": ", ".join(f"{key} {value}" for key, value in result.record["recipe"].items()),
-        "routing": _embedded(routing_chart(result.base_experts(), new)) if new else None,
-        "predictions": _embedded(predictions.read_bytes()) if predictions.is_file() else None,
+        "routing": embedded(routing_chart(result.base_experts(), new), "png") if new else None,
+        "predictions": embedded(predictions.read_bytes(), "png") if predictions.is_file() else None,
     }
-
-
-def _embedded(png: bytes) -> str:
-    return f"data:image/png;base64,{base64.b64encode(png).decode()}"

@@ -77,14 +77,11 @@ class Result:
         """From the last validation of its stage 1, if its checkpoints are under the same folder of runs."""
         paths = self.folder.parents[3].glob(f"*/{self.folder.parents[1].name}/*/{FINAL}")
         headers = {path.parent: read_checkpoint(path)[HEADER] for path in paths}
-        wanted = self.record["settings"][CHECKPOINT]
-        for stage in ("meta", "pretrain"):
-            for folder, header in headers.items():
-                if (header["stage"], header["sha256"]) == (stage, wanted):
-                    if stage == "pretrain":
-                        return _experts(folder / f"figures/step-{header['step']:07d}/experts.json")
-                    wanted = header["settings"][CHECKPOINT]
-        return {}
+        folders = {header["sha256"]: folder for folder, header in headers.items()}
+        folder = folders.get(self.record["settings"][CHECKPOINT])
+        if folder and headers[folder]["stage"] == "meta":
+            folder = folders.get(headers[folder]["settings"][CHECKPOINT])
+        return _experts(folder / f"figures/step-{headers[folder]['step']:07d}/experts.json") if folder else {}
 
 
 def _experts(path: Path) -> Experts:

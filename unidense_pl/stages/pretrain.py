@@ -91,10 +91,12 @@ class MultiTaskPretrainModule(TrainingStage):
 
         losses = self.total(losses)
         self.information.update(self.total(probability))
+        information = self.information.value()
+        reward = self.information.reward() if self.information.load_balancing else information
         self.finish_step(
-            self._balanced(losses, self.balance).sum() - self.information_weight * self.information.reward(),
+            self._balanced(losses, self.balance).sum() - self.information_weight * reward,
             self._rate_scale(),
-            mutual_information=self.information.value(),
+            mutual_information=information,
             **{f"loss/{task.name}": loss for task, loss in zip(self.tasks, losses, strict=True)},
             **{f"weight/{task.name}": 0.5 / s**2 for task, s in zip(self.tasks, self.balance, strict=True)},
         )
