@@ -20,6 +20,7 @@ DECISIVE = {
 # Runs from before a setting existed do not record it, so at the value that they ran with, no run does.
 UNRECORDED = {
     "model.load_balancing": False,
+    "model.expert_lr": None,
     "model.conditioned": True,
     "model.routers": "meta",
     "model.recipe.rest": "all",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.moe.convert import Affine, convert_attention, convert_mlp
-from unidense_pl.moe.layers import MoEBlock
+from unidense_pl.moe.layers import MoEBlock, attend
 from unidense_pl.moe.router import Router, Usage
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
@@ -89,6 +89,20 @@ class MoEViTBackbone(ViTBackbone):
         blocks = self.vit.blocks
         for index in range(1, len(blocks), 2):
             blocks[index] = _convert(blocks[index], copies, slices, grouped)
+        for block in blocks[::2]:
+            block.attn = _DenseAttention(block.attn)
+
+
+class _DenseAttention(nn.Module):
+    """timm's layer, through `attend`."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.qkv, self.proj, self.heads = layer.qkv, layer.proj, layer.num_heads
+
+    def forward(self, x: Tensor, **_: Any) -> Tensor:
+        heads = attend(*self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4))
+        return self.proj(heads.transpose(1, 2).flatten(2))
 
 
 def _create(name: str, **options: Any) -> Any:

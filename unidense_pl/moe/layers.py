@@ -3,11 +3,24 @@
 Shapes: B images, N tokens in each, D width, K experts for each token, G groups, H head width.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unidense_pl.moe.experts import GroupedLinear, best_dispatch
 from unidense_pl.moe.router import Gate, Router, Usage
+
+FEW_TOKENS = 512  # whose scores take no more memory than the rest of a block
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """For [B, heads, N, H], or keys and values with one head for all.
+
+    On a CPU, the fused kernel's backward pass in bf16 takes 3 to 7 times as long as that of the plain products.
+    """
+    if queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad and keys.shape[2] <= FEW_TOKENS:
+        return (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(-1) @ values
+    return F.scaled_dot_product_attention(queries, keys, values, enable_gqa=keys.shape[1] < queries.shape[1])
 
 
 class MoEAttention(nn.Module):
@@ -31,7 +44,7 @@ class MoEAttention(nn.Module):
         queries = dispatch.to_slots(dispatch.spread(tokens, self.query))
         queries = queries.unflatten(0, x.shape[:2]).transpose(1, 2)  # [B, K, N, H]
         keys, values = self.key_value(x).unflatten(-1, (2, self.gate.groups, -1)).permute(2, 0, 3, 1, 4)
-        heads = F.scaled_dot_product_attention(queries, keys, values, enable_gqa=self.gate.groups < self.gate.top_k)
+        heads = attend(queries, keys, values)
 
         heads = heads.transpose(1, 2).flatten(0, 1) * choice.gates[..., None].to(heads.dtype)
         mixed = dispatch.collect(dispatch.to_rows(heads), self.output)

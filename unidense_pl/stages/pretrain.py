@@ -12,6 +12,7 @@ from unidense_pl.data.loading import Views
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.heads import Head
 from unidense_pl.models.network import Inputs, UniDense
+from unidense_pl.moe.experts import GroupedLinear
 from unidense_pl.moe.information import RunningInformation
 from unidense_pl.moe.router import RouterSet, Usage, side_by_side
 from unidense_pl.reporting.figures import examples
@@ -28,6 +29,7 @@ class MultiTaskPretrainModule(TrainingStage):
         fold: 1 to 5. The other folds' eight tasks are trained.
         lr: AdamW's peak rate.
         backbone_lr: A peak rate for the pretrained weights alone. By default, `lr`.
+        expert_lr: A peak rate for the experts among them. By default, `backbone_lr`.
         router_lr: A peak rate for the routers alone. By default, `lr`.
         warmup: The share of steps over which the rate rises, before its cosine decay.
         weight_decay: For the matrices and kernels of the network and the readouts.
@@ -47,6 +49,7 @@ class MultiTaskPretrainModule(TrainingStage):
         fold: int = 1,
         lr: float = 1e-4,
         backbone_lr: float | None = None,
+        expert_lr: float | None = None,
         router_lr: float | None = None,
         warmup: float = 0.1,
         weight_decay: float = 0.01,
@@ -56,13 +59,14 @@ class MultiTaskPretrainModule(TrainingStage):
         recompute: bool = False,
     ) -> None:
         super().__init__(fold)
-        self.lr, self.own_rates = lr, {"network.backbone.": backbone_lr, "routers.": router_lr}
         self.warmup, self.weight_decay, self.information_weight = warmup, weight_decay, information_weight
         self.tasks = base_tasks(fold)
         self.network = UniDense(backbone, head(backbone))
         self.network.recompute_activations(recompute)
         self.routers = nn.ModuleDict({task.name: RouterSet(backbone.gates, router_noise) for task in self.tasks})
         self.readouts = nn.ModuleDict({task.name: self.network.head.readout(task.task.channels) for task in self.tasks})
+        experts = {f"{name}.": expert_lr for name, layer in self.named_modules() if isinstance(layer, GroupedLinear)}
+        self.lr, self.own_rates = lr, experts | {"network.backbone.": backbone_lr, "routers.": router_lr}
         self.balance = nn.Parameter(torch.ones(len(self.tasks)))
         self.information = RunningInformation(backbone.gates, len(self.tasks), load_balancing=load_balancing)
 
