@@ -10,6 +10,7 @@ import argparse
 import io
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,15 +59,16 @@ def time_loader(shards: str) -> None:
     import torch
 
     from unidense_pl.data.episodes import training_batch
-    from unidense_pl.data.loading import loader
+    from unidense_pl.data.loading import read_views
     from unidense_pl.data.shards import Shards, Split
+    from unidense_pl.data.streams import loader
     from unidense_pl.tasks.taskonomy import TASKS
 
     torch.set_num_threads(1)
     train = Split(Shards(shards), "train")
     steps = [[training_batch(train, set(KINDS), step, 16, 0)] for step in range(len(train.index) // 16)]
     start, labelling = time.perf_counter(), 0.0
-    for (views,) in loader({"train": train}, 256, lambda: iter(steps), workers=0):
+    for (views,) in loader(partial(read_views, {"train": train}, 256), lambda: iter(steps), workers=0):
         before = time.perf_counter()
         for task in TASKS.values():
             views.labels(task)

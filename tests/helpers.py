@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from unidense_pl.checkpoints import read_checkpoint
 from unidense_pl.cli.main import main
-from unidense_pl.data.loading import loader
+from unidense_pl.data.loading import read_views
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -107,7 +107,7 @@ def save_diffusion(folder, real_vae=False, **unet):
 
 
 def read(data, request):
-    return next(iter(loader({"train": data.open("train")}, data.size, lambda: iter([[request]]), 0)))[0]
+    return read_views({"train": data.open("train")}, data.size, request)
 
 
 def fit(module, data, steps=1, **options):

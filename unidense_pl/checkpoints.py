@@ -17,7 +17,7 @@ from unidense_pl.models.network import UniDense
 
 FORMAT, VERSION = "unidense-pl checkpoint", 1
 HEADER = "unidense"
-STAGE_NAMES = {"pretrain": "stage 1 (pretrain)", "meta": "stage 2 (meta)"}
+STAGE_NAMES = {"pretrain": "stage 1 (pretrain)", "meta": "stage 2 (meta)", "uniboost": "UniBoost"}
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:
@@ -69,9 +69,10 @@ class Checkpoint:
         content = read_checkpoint(path)
         header = content[HEADER]
         if header["stage"] != stage:
+            fold = "" if "uniboost" in (stage, header["stage"]) else f"fold{header['fold']}/"
             raise UserError(
                 f"{path} is a {STAGE_NAMES[header['stage']]} checkpoint, and this needs one of {STAGE_NAMES[stage]}: "
-                f"see runs/NAME/fold{header['fold']}/{stage}/, which `unidense-pl fit --config {stage}.yaml` writes."
+                f"see {fold}{stage}/ in a run's folder, which `unidense-pl fit --config {stage}.yaml` writes."
             )
         return cls(path, header, content["state_dict"])
 

@@ -1,16 +1,16 @@
 """A learned task, which predicts for images of any size and is kept in a task file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from unidense_pl.adaptation.bases import Base
+from unidense_pl.adaptation.dense import DensePredictor
 from unidense_pl.adaptation.fewshot import task_model
 from unidense_pl.adaptation.loop import precast
 from unidense_pl.adaptation.scoring import Scores
@@ -18,19 +18,18 @@ from unidense_pl.adaptation.taskfile import read_task, write_task
 from unidense_pl.data.census import Code
 from unidense_pl.data.encodings import ClassEncoding, Encoding, encoding_from
 from unidense_pl.data.folders import Pictures, gather_pairs
-from unidense_pl.data.images import Array, Picture, name_of, read_image
+from unidense_pl.data.images import Picture, name_of, read_image
 from unidense_pl.data.support import image_tensor
 from unidense_pl.data.understanding import Ignore
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_device, best_precision
-from unidense_pl.models.backbone import resize
 from unidense_pl.models.refiner import Refiner
 from unidense_pl.models.viewing import Plan, Viewer
 
 MOST_CLIPPED = 0.2  # of a 16-bit image's pixels
 
 
-class Predictor:
+class Predictor(DensePredictor):
     """One learned task. It predicts in the ids, colours or units of the labels that it learned from."""
 
     def __init__(
@@ -38,16 +37,6 @@ class Predictor:
     ) -> None:
         self.viewer, self.base, self.encoding, self.white, self.ignore = viewer.eval(), base, encoding, white, ignore
         self.validation: Scores | None = None
-
-    def predict(self, image: Picture) -> Array:
-        """[H, W], or [H, W, channels], at the size of `image`: a path, a Pillow image or an RGB array."""
-        return self.labels(self.decided(image))
-
-    def probabilities(self, image: Picture) -> Array:
-        """[classes, H, W], in the order of `encoding.codes`."""
-        self.check_has_classes()
-        prepared, size = self.prepare(image)
-        return np.stack(list(probability_planes(self.output(prepared), size)))
 
     def evaluate(
         self,
@@ -81,10 +70,7 @@ class Predictor:
         record = {"base": self.base, "encoding": asdict(self.encoding), "plan": asdict(self.viewer.plan)}
         write_task(Path(path).expanduser(), record | {"white": self.white, "ignore": self.ignore}, tensors)
 
-    # The steps of `predict`, for callers that overlap them or need more than its result.
-
     def prepare(self, image: Picture) -> tuple[Tensor, tuple[int, int]]:
-        """The model's input, and the image's own size."""
         pixels = read_image(image)
         if self.white and (pixels[::4, ::4] > self.white).mean() > MOST_CLIPPED:
             raise UserError(
@@ -103,43 +89,6 @@ class Predictor:
     def _quick(self) -> Viewer:
         model = self.viewer.model
         return Viewer(model.on(precast(model.network)), self.viewer.plan, self.viewer.refiner)
-
-    def decide(self, output: Tensor, size: Sequence[int]) -> Array:
-        """[*size, channels]: the classes' numbers, or values in their unit."""
-        if isinstance(self.encoding, ClassEncoding):
-            return _best_class(output, size)[0].permute(1, 2, 0).cpu().numpy()
-        values = self.encoding.units(resize(self.encoding.task.decode(output), size)[0].permute(1, 2, 0))
-        return values.cpu().numpy().astype(self.encoding.dtype, copy=False)
-
-    def decided(self, image: Picture, size: Sequence[int] | None = None) -> Array:
-        prepared, own_size = self.prepare(image)
-        return self.decide(self.output(prepared), size or own_size)
-
-    def labels(self, decided: Array) -> Array:
-        labels = self.encoding.table[decided[..., 0]] if isinstance(self.encoding, ClassEncoding) else decided
-        return np.ascontiguousarray(labels[..., 0] if labels.shape[2] == 1 else labels)
-
-    def check_has_classes(self) -> None:
-        if not isinstance(self.encoding, ClassEncoding):
-            raise UserError(f"this task predicts {self.encoding.kind}, and only classes have probabilities.")
-
-
-def _best_class(logits: Tensor, size: Sequence[int]) -> Tensor:
-    """The arg max at `size`, one class at a time, so that memory does not grow with their number."""
-    planes = logits.contiguous().split(1, 1)
-    best = resize(planes[0], size).clone()
-    numbers = torch.zeros_like(best, dtype=torch.uint8)
-    for number, plane in enumerate(planes[1:], 1):
-        candidate = resize(plane, size)
-        numbers.masked_fill_(candidate > best, number)
-        torch.maximum(best, candidate, out=best)
-    return numbers
-
-
-def probability_planes(logits: Tensor, size: Sequence[int]) -> Iterator[Array]:
-    planes = logits.contiguous().split(1, 1)
-    total = reduce(torch.logaddexp, (resize(plane, size) for plane in planes))
-    return ((resize(plane, size) - total).exp()[0, 0].cpu().numpy() for plane in planes)
 
 
 def load(path: str | Path, checkpoint: str | Path | None = None) -> Predictor:

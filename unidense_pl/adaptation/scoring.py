@@ -1,5 +1,6 @@
 """Scores for a user's task, pooled over all labelled pixels and in the labels' own unit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from unidense_pl.data.encodings import ClassEncoding, Encoding, NormalEncoding, 
 from unidense_pl.data.images import Array, palette_table
 from unidense_pl.data.support import Support
 from unidense_pl.errors import UserError
+from unidense_pl.progress import aligned
 
 SAME_COLOUR = 8  # how far a lossy format moves the commonest value of an area
 BINARY = [[0], [1]], [[0], [255]]
@@ -22,18 +24,18 @@ class Scores:
     images: int
 
     def table(self) -> list[list[str]]:
-        columns = list(next(iter(self.rows.values()), {}))
-        cells = [[title, *map(figure, row.values())] for title, row in self.rows.items()]
-        return [["", *columns], *cells] if cells else []
+        return figure_table(self.rows)
 
     def headline(self) -> str:
         return f"{self.images} images: " + ", ".join(f"{name} {figure(value)}" for name, value in self.overall.items())
 
     def __str__(self) -> str:
-        table = self.table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in table]
-        return "\n".join([*map(str.rstrip, lines), self.headline()])
+        return f"{aligned(self.table())}\n{self.headline()}".lstrip("\n")
+
+
+def figure_table(rows: Mapping[str, Mapping[str, float | None]]) -> list[list[str]]:
+    cells = [[title, *map(figure, row.values())] for title, row in rows.items()]
+    return [["", *next(iter(rows.values()))], *cells] if cells else []
 
 
 def figure(value: float | None) -> str:

@@ -1,18 +1,19 @@
 """Predictions for a folder of images, as files in the labels' own encoding and as pictures to look at."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from unidense_pl.adaptation.dense import DensePredictor, probability_planes
 from unidense_pl.adaptation.painting import paint, thumbnail
-from unidense_pl.adaptation.predictor import Predictor, probability_planes
-from unidense_pl.data.folders import list_files
-from unidense_pl.data.images import IMAGE_SUFFIXES, encode_prediction, is_prediction, write_planes
+from unidense_pl.data.folders import list_images
+from unidense_pl.data.images import encode_prediction, is_prediction, write_planes
 from unidense_pl.errors import UserError
 from unidense_pl.files import atomic, write_bytes
+from unidense_pl.models.viewing import Size
 from unidense_pl.parallel import background_map
 from unidense_pl.progress import progress
 
@@ -26,31 +27,40 @@ class Job(NamedTuple):
     image: Tensor
 
 
-def predict_folder(predictor: Predictor, images: Path, out: Path, probabilities: bool = False) -> tuple[int, list[str]]:
+def predict_folder(
+    predictor: DensePredictor, images: Path, out: Path, probabilities: bool = False
+) -> tuple[int, list[str]]:
     """Returns how many images were predicted, and why each of the others could not be read."""
     outputs = {"": predictor.encoding.suffix, PREVIEWS: ".png"}
     if probabilities:
         predictor.check_has_classes()
         outputs[PROBABILITIES] = ".tif"
-    plan, failures = _plan(images, out, outputs), []
-
-    def read(source: Path) -> Job | None:
-        try:
-            image, size = predictor.prepare(source)
-        except UserError as error:
-            failures.append(str(error))
-            return None
-        return Job(plan[source], size, image)
+    plan = _plan(images, out, outputs)
+    failures: list[str] = []
 
     def run() -> Iterator[tuple[Job, Tensor]]:
-        for job in progress(background_map(read, plan), "predicting", len(plan), unit="image"):
-            if job is not None:
-                yield job, predictor.output(job.image)
+        for source, image, size in readable(predictor.prepare, list(plan), failures):
+            yield Job(plan[source], size, image), predictor.output(image)
 
     return sum(1 for _ in background_map(lambda done: _write(predictor, *done), run())), failures
 
 
-def _write(predictor: Predictor, job: Job, output: Tensor) -> None:
+def readable(
+    prepare: Callable[[Path], tuple[Tensor, Size]], sources: Sequence[Path], failures: list[str]
+) -> Iterator[tuple[Path, Tensor, Size]]:
+    """Prepared beside the caller's work. Why any could not be is added to `failures`."""
+
+    def read(source: Path) -> tuple[Path, Tensor, Size] | None:
+        try:
+            return source, *prepare(source)
+        except UserError as error:
+            failures.append(str(error))
+            return None
+
+    return filter(None, progress(background_map(read, sources), "predicting", len(sources), unit="image"))
+
+
+def _write(predictor: DensePredictor, job: Job, output: Tensor) -> None:
     target, preview, *probabilities = job.targets
     decided = predictor.decide(output, job.size)
     write_bytes(target, encode_prediction(predictor.labels(decided), target.suffix, predictor.encoding.palette))
@@ -63,15 +73,11 @@ def _write(predictor: Predictor, job: Job, output: Tensor) -> None:
 
 def _plan(images: Path, out: Path, outputs: dict[str, str]) -> dict[Path, list[Path]]:
     """Each image's file for each folder and suffix of `outputs`. All are checked before the first is written."""
-    if not images.exists():
-        raise UserError(f"there is no image or folder at {images}.")
-    root, sources = (images, list_files(images, IMAGE_SUFFIXES)) if images.is_dir() else (images.parent, [images])
+    root, sources = images if images.is_dir() else images.parent, list_images(images)
     if images.is_dir() and out.resolve().is_relative_to(root.resolve()):
         if out.resolve() == root.resolve():
             raise UserError(f"predictions would mix with the images in {root}. Choose another folder for --out.")
         sources = [s for s in sources if not (s.resolve().is_relative_to(out.resolve()) and is_prediction(s))]
-    if not sources:
-        raise UserError(f"{images} has no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
 
     plan, inputs = {}, {source.resolve() for source in sources}
     owners: dict[str, Path] = {}

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING
 from unidense_pl.errors import UserError
 
 if TYPE_CHECKING:
+    from unidense_pl.adaptation.dense import DensePredictor
     from unidense_pl.adaptation.predictor import Predictor
 
 STAGE_COMMANDS = {
-    "fit": "train stage 1 (--config pretrain.yaml) or stage 2 (--config meta.yaml)",
-    "test": "stage 3: adapt to a fold's unseen tasks and score them",
+    "fit": "train stage 1 (--config pretrain.yaml), stage 2 (meta.yaml) or UniBoost (uniboost.yaml)",
+    "test": "stage 3: adapt to a fold's unseen tasks and score them; or score UniBoost",
 }
 
 
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     use_huge_pages()
     try:
         if argv and argv[0] in STAGE_COMMANDS:
-            _heavy("cli.stages").run_stage(argv[0], argv[1:])
+            _heavy("cli.dispatch").run_stage(argv[0], argv[1:])
         else:
             arguments = _parser().parse_args(argv)
             arguments.run(arguments)
@@ -116,8 +117,21 @@ def _parser() -> argparse.ArgumentParser:
     add = task_command("export", _export, "turn a task file into an ONNX model")
     add("--out", type=_path, required=True, metavar="MODEL.onnx")
 
+    add = command("segment", _segment, "find classes in images by their names alone, with UniBoost")
+    add("checkpoint", type=_path, help="a checkpoint written by fit --config uniboost.yaml")
+    add("images", type=_path, help="an image, or a folder of them")
+    add("--classes", required=True, metavar="NAMES", help='as "chair,floor,wall"; their ids count from 1')
+    add("--out", type=_path, required=True, metavar="DIR", help="where the masks go")
+
+    add = command("describe", _describe, "caption images, answer a question about each, or name its class")
+    add("checkpoint", type=_path, help="a checkpoint written by fit --config uniboost.yaml")
+    add("images", type=_path, help="an image, or a folder of them")
+    add("--question", help='as "what colour is the chair?"')
+    add("--classes", metavar="NAMES", help='to choose one from, as "chair,bed"')
+
     add = command("render", _render, "make synthetic rooms, in Taskonomy's own files and layout")
     add("--out", type=_path, required=True, metavar="RAW")
+    add("--named", action="store_true", help="UniBoost's instead, with names, captions and questions")
     add("--views", type=_between(1, 10**6), default=1000, help="training views (default: %(default)s)")
     add("--held-out", type=_between(1, 10**6), default=200, help="views each for validation and test (%(default)s)")
     add("--size", type=side, default=256, help="pixels on a side (default: %(default)s)")
@@ -142,7 +156,8 @@ def _parser() -> argparse.ArgumentParser:
 def _render(arguments: argparse.Namespace) -> None:
     from unidense_pl.data.rooms.render import render
 
-    count = render(arguments.out, arguments.views, arguments.held_out, arguments.size, arguments.seed)
+    make = import_module("unidense_pl.language.rooms").render_named if arguments.named else render
+    count = make(arguments.out, arguments.views, arguments.held_out, arguments.size, arguments.seed)
     print(f"Rendered {count} synthetic views into {arguments.out}")
 
 
@@ -176,11 +191,38 @@ def _load(arguments: argparse.Namespace) -> "Predictor":
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    predictor = _load(arguments)
+    _write_predictions(_load(arguments), arguments.images, arguments.out, arguments.probabilities)
+
+
+def _segment(arguments: argparse.Namespace) -> None:
+    segmenter = _heavy("language.using").Segmenter(arguments.checkpoint, arguments.classes)
+    print(f"Ids: {segmenter.legend()}", flush=True)
+    _write_predictions(segmenter, arguments.images, arguments.out)
+
+
+def _describe(arguments: argparse.Namespace) -> None:
+    if arguments.question is not None and arguments.classes is not None:
+        raise UserError("give --question or --classes, and not both.")
+    from unidense_pl.progress import announce
+
+    failures: list[str] = []
+    describe = _heavy("language.using").describe
+    for image, text in describe(
+        arguments.checkpoint, arguments.images, arguments.question, arguments.classes, failures
+    ):
+        announce(f"{image}\t{text}")
+    _report_failures(failures)
+
+
+def _write_predictions(predictor: "DensePredictor", images: Path, out: Path, probabilities: bool = False) -> None:
     from unidense_pl.adaptation.writing import PREVIEWS, predict_folder
 
-    count, failures = predict_folder(predictor, arguments.images, arguments.out, arguments.probabilities)
-    print(f"Wrote {count} predictions to {arguments.out}, with pictures in {arguments.out / PREVIEWS}")
+    count, failures = predict_folder(predictor, images, out, probabilities)
+    print(f"Wrote {count} predictions to {out}, with pictures in {out / PREVIEWS}")
+    _report_failures(failures)
+
+
+def _report_failures(failures: list[str]) -> None:
     if failures:
         raise UserError("\n".join([f"{len(failures)} images have no prediction:", *failures]))
 

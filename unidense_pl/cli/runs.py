@@ -15,6 +15,7 @@ DECISIVE = {
     "pretrain": "data.batch_size data.val_views trainer.max_steps trainer.max_epochs",
     "meta": "data.episodes data.episodes_per_update data.shots data.queries data.classes data.val_episodes "
     "trainer.max_steps trainer.max_epochs",
+    "uniboost": "data.batch_size data.least_images data.held_out data.val_images trainer.max_steps trainer.max_epochs",
     "test": "data.shots data.classes data.split data.draws data.max_queries",
 }
 # Runs from before a setting existed do not record it, so at the value that they ran with, no run does.

@@ -59,8 +59,8 @@ def seeded(seed: int, *keys: object) -> np.random.Generator:
     return np.random.default_rng([seed, *(zlib.crc32(str(key).encode()) for key in keys)])
 
 
-@lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, views: int) -> NDArray[np.int64]:
+@lru_cache(maxsize=32)
+def epoch_order(seed: int, epoch: int, views: int) -> NDArray[np.int64]:
     return seeded(seed, "order", epoch).permutation(views)
 
 
@@ -68,7 +68,7 @@ def training_batch(split: Split, kinds: set[str], step: int, batch_size: int, se
     """An endless stream that shows each view once an epoch, half of them mirrored."""
     views = len(split.index)
     places = (divmod(position, views) for position in range(step * batch_size, (step + 1) * batch_size))
-    rows = [int(_epoch_order(seed, epoch, views)[place]) for epoch, place in places]
+    rows = [int(epoch_order(seed, epoch, views)[place]) for epoch, place in places]
     return Request(split.name, rows, (seeded(seed, "flip", step).random(batch_size) < 0.5).tolist(), kinds)
 
 

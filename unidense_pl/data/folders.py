@@ -45,6 +45,15 @@ def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     return sorted(found)
 
 
+def list_images(images: Path) -> list[Path]:
+    """One image, or those in a folder."""
+    if not images.exists():
+        raise UserError(f"there is no image or folder at {images}.")
+    if not (found := list_files(images, IMAGE_SUFFIXES) if images.is_dir() else [images]):
+        raise UserError(f"{images} has no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
+    return found
+
+
 def gather_pairs(folder: str | Path | None, images: Pictures, labels: Pictures) -> Pairs:
     """Lists pair by position, and folders by name."""
     if isinstance(images, str | Path | None) and isinstance(labels, str | Path | None):

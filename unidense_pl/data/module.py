@@ -1,11 +1,11 @@
 """The LightningDataModule: shards as batches for stage 1 and as episodes for stages 2 and 3."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, Literal
 
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from unidense_pl.data.episodes import (
@@ -17,15 +17,15 @@ from unidense_pl.data.episodes import (
     spread_evenly,
     training_batch,
 )
-from unidense_pl.data.loading import Step, loader
+from unidense_pl.data.loading import Step, read_views
 from unidense_pl.data.shards import Shards, Split
+from unidense_pl.data.streams import StreamedData
 from unidense_pl.data.views import MAX_SIZE, MIN_SIZE, PAPER_TEST_BUILDING
 from unidense_pl.errors import UserError
-from unidense_pl.parallel import cores
 from unidense_pl.tasks.taskonomy import CLASSES, base_tasks, novel_tasks
 
 
-class TaskonomyDataModule(LightningDataModule):
+class TaskonomyDataModule(StreamedData):
     """Prepared Taskonomy or rendered rooms. Counts are global: ranks share them out.
 
     Args:
@@ -68,17 +68,13 @@ class TaskonomyDataModule(LightningDataModule):
         workers: int | None = None,
         seed: int = 0,
     ) -> None:
-        counts = {name: value for name, value in locals().items() if type(value) is int}
-        super().__init__()
-        for name, value in counts.items():
-            if value < (least := 0 if name in ("workers", "seed") else 1):
-                raise UserError(f"data.{name} is {value}, and must be at least {least}.")
+        super().__init__(**{name: value for name, value in locals().items() if name != "self"})
         if size is not None and not MIN_SIZE <= size <= MAX_SIZE:
             raise UserError(f"data.size is {size}, and must be from {MIN_SIZE} to {MAX_SIZE}.")
         if classes is not None and (not classes or set(classes) - set(CLASSES)):
             raise UserError(f"data.classes is {classes}, and must name some of: {', '.join(CLASSES)}.")
         self.location, self.fold, self.requested_size, self.seed = shards, fold, size, seed
-        self.batch_size, self.micro_batch, self.workers = batch_size, micro_batch, workers
+        self.batch_size, self.micro_batch = batch_size, micro_batch
         self.episodes, self.episodes_per_update = episodes, episodes_per_update
         self.shots, self.queries, self.classes = shots, queries, classes or list(CLASSES)
         self.val_views, self.val_episodes = val_views, val_episodes
@@ -129,25 +125,21 @@ class TaskonomyDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Any]:
         trainer, episodic = self._context()
-        train, rank, ranks = self.open("train"), trainer.global_rank, trainer.world_size
-        name, shared = (
-            ("episodes_per_update", self.episodes_per_update) if episodic else ("batch_size", self.batch_size)
-        )
-        if shared < ranks:
-            raise UserError(f"{ranks} ranks cannot share data.{name} = {shared}. Raise it, or use fewer devices.")
-
+        train = self.open("train")
         if episodic:
-            episode = self._episode_source(train)
+            episode, each = self._episode_source(train), self.episodes_per_update
+            mine = self.share("episodes_per_update", each)
             return self._loader(
                 lambda: (
-                    [episode(index) for index in range(step * shared + rank, (step + 1) * shared, ranks)]
+                    [episode(index) for index in range(step * each, (step + 1) * each)[mine]]
                     for step in count(trainer.global_step)
                 )
             )
+        mine = self.share("batch_size", self.batch_size)
         return self._loader(
             lambda: (
-                training_batch(train, self._base_kinds(), step, shared, self.seed)
-                .take(slice(rank, None, ranks))
+                training_batch(train, self._base_kinds(), step, self.batch_size, self.seed)
+                .take(mine)
                 .chunks(self.micro_batch)
                 for step in count(trainer.global_step)
             )
@@ -185,11 +177,6 @@ class TaskonomyDataModule(LightningDataModule):
 
         return self._loader(pieces)
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if isinstance(batch, UserError):
-            raise batch
-        return batch
-
     def _context(self) -> tuple[Trainer, bool]:
         assert self.trainer is not None
         return self.trainer, bool(self.trainer.lightning_module.episodic)
@@ -203,7 +190,4 @@ class TaskonomyDataModule(LightningDataModule):
         return EpisodeSource(tasks, train, queries, self.shots, self.queries, self.seed)
 
     def _loader(self, steps: Callable[[], Iterator[Step]]) -> DataLoader[Any]:
-        trainer, _ = self._context()
-        on_cpu = trainer.strategy.root_device.type == "cpu"  # where the model is the bottleneck, and needs the cores
-        automatic = 0 if on_cpu else max(1, min(4, cores() // trainer.num_devices - 1))
-        return loader(self._splits, self.size, steps, automatic if self.workers is None else self.workers)
+        return self.stream(partial(read_views, self._splits, self.size), steps)

@@ -38,7 +38,7 @@ class Drawing:
         return str(self.file) if self.image.suffix == ".json" else f"{self.image} in {self.file}"
 
     def draw(self) -> Label:
-        with _parsing(self):
+        with parsing(self):
             if math.prod(self.shape) > MAX_PIXELS:
                 raise too_large(str(self))
             canvas = Image.new("F", self.shape[::-1], self.background)
@@ -51,7 +51,7 @@ def read_drawings(files: Sequence[Path], folder: Path) -> list[Drawing]:
     """JSON of neither tool is passed over."""
     contents = {}
     for file in files:
-        with _parsing(file):
+        with parsing(file):
             content = json.loads(file.read_bytes())
         if isinstance(content, dict):
             content.pop("imageData", None)
@@ -64,7 +64,7 @@ def read_drawings(files: Sequence[Path], folder: Path) -> list[Drawing]:
 
 
 @contextmanager
-def _parsing(source: object) -> Iterator[None]:
+def parsing(source: object) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
@@ -76,14 +76,14 @@ def _parsing(source: object) -> Iterator[None]:
 def _labelme(contents: dict[Path, Any], folder: Path) -> list[Drawing]:
     used: set[str] = set()
     for file, content in contents.items():
-        with _parsing(file):
+        with parsing(file):
             used |= {shape["label"].strip() for shape in content["shapes"]}
     names = dict(enumerate(["background", *sorted(used - {*BACKGROUNDS, LABELME_IGNORE})]))
     ids = {name: float(number) for number, name in names.items()}
     ids |= dict.fromkeys(BACKGROUNDS, 0) | {LABELME_IGNORE: math.nan}
     drawings = []
     for file, content in contents.items():
-        with _parsing(file):
+        with parsing(file):
             shapes = [(ids[shape["label"].strip()], shape) for shape in content["shapes"]]
             size = int(content["imageHeight"]), int(content["imageWidth"])
         drawings.append(Drawing(file, PurePosixPath(file.relative_to(folder).as_posix()), size, shapes, names, 0))
@@ -110,7 +110,7 @@ def _draw_labelme(canvas: Image.Image, shape: dict[str, Any], number: Any) -> No
 
 
 def _coco(file: Path, content: dict[str, Any]) -> list[Drawing]:
-    with _parsing(file):
+    with parsing(file):
         names = {int(category["id"]): str(category["name"]) for category in content["categories"]}
         shapes = defaultdict(list)
         # COCO has no order, and a small object is more often on a large one than behind it.

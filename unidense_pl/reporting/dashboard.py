@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import WandbLogger
 from unidense_pl.files import write_bytes, write_json
 from unidense_pl.progress import announce, progress
 from unidense_pl.reporting.figures import expert_figure, prediction_figure
-from unidense_pl.reporting.scores import data_note, summarise
+from unidense_pl.reporting.scores import summarise
 
 METRICS = "metrics.jsonl"
 
@@ -73,16 +73,15 @@ class Dashboard(Callback):
             logger.log_metrics(named, trainer.global_step)
 
     def _draw(self, trainer: Trainer, module: Any, folder: Path, title: str) -> None:
-        caption = f"{title} ({data_note(module.data.rendered)})"
-        experts = [gate.experts for gate in module.network.backbone.gates]
-        write_json(
-            folder / "experts.json",
-            {task: [layer.tolist() for layer in row.split(experts)] for task, row in module.frequencies.items()},
-        )
-        pictures = {
-            "predictions": prediction_figure(module.shown, caption),
-            "experts": expert_figure(module.frequencies, experts, caption),
-        }
+        caption = f"{title} ({module.note})"
+        pictures = {"predictions": prediction_figure(module.shown, caption)} if module.shown else {}
+        if module.frequencies:
+            experts = [gate.experts for gate in module.network.backbone.gates]
+            write_json(
+                folder / "experts.json",
+                {task: [layer.tolist() for layer in row.split(experts)] for task, row in module.frequencies.items()},
+            )
+            pictures["experts"] = expert_figure(module.frequencies, experts, caption)
         for name, content in pictures.items():
             write_bytes(folder / f"{name}.png", content)
             for logger in trainer.loggers:

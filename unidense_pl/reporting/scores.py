@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from unidense_pl.files import write_bytes, write_json
+from unidense_pl.progress import aligned
 
 UNIDENSE, NO_CHECKPOINT, CONSTANT = "unidense", "no checkpoint", "constant"
 SCORES = "scores.json"
@@ -58,14 +59,13 @@ def score_table(folder: Path) -> str:
         spread = "" if row["std"] is None else f" +- {row['std']:.4f}"
         lines[row["task"], row["metric"]].append(f"{row['mean']:.4f}{spread}")
     cells = [["task", "metric", *methods], *([*key, *values] for key, values in lines.items())]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     classes = list(dict.fromkeys(episode["class"] for episode in run["episodes"] if episode["class"]))
     return "\n".join(
         [
             f"Fold {run['fold']}, {run['shots']} shots, {run['size']} pixels, {run['split']} split.",
             f"Scored on {run['data']}; trained on {data_note(run['trained_on_rendered'])}.",
             "",
-            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells),
+            aligned(cells),
             "",
             f"miou is the mean over {', '.join(classes)}; higher is better. The others are errors."
             if classes

@@ -11,7 +11,7 @@ from unidense_pl.data.loading import Views
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
 from unidense_pl.moe.router import Usage
-from unidense_pl.reporting.figures import Example, examples
+from unidense_pl.reporting.figures import examples
 from unidense_pl.reporting.scores import CONSTANT, NO_CHECKPOINT, UNIDENSE
 from unidense_pl.stages.base import Stage
 
@@ -31,6 +31,7 @@ class RouterFinetuneModule(Stage):
     """
 
     stage = "test"
+    commands = ("test",)
     follows = "meta"
     episodic = True
 
@@ -53,8 +54,6 @@ class RouterFinetuneModule(Stage):
         for network in filter(None, (self.network, self.untrained)):
             network.recompute_activations(recompute)
         self.results: list[dict[str, Any]] = []
-        self.frequencies: dict[str, Tensor] = {}
-        self.shown: list[Example] = []
         self._methods: dict[str, Method] = {}
 
     @classmethod

@@ -1,6 +1,5 @@
 """Stage 1: multi-task pre-training of the backbone, with routers and a readout for each base task."""
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import product
 
@@ -17,6 +16,7 @@ from unidense_pl.moe.information import RunningInformation
 from unidense_pl.moe.router import RouterSet, Usage, side_by_side
 from unidense_pl.reporting.figures import examples
 from unidense_pl.stages.base import TrainingStage
+from unidense_pl.stages.training import touch
 from unidense_pl.tasks.taskonomy import BenchmarkTask, base_tasks
 
 
@@ -89,7 +89,7 @@ class MultiTaskPretrainModule(TrainingStage):
                 objective = self._balanced(loss, self.balance[tasks]).sum()
                 objective = objective - self.information_weight * self.information.surrogate(tasks, used)
                 last = views is batch[-1] and (rows, tasks) == passes[-1]
-                self.accumulate(share * objective + (self._touch_every_task() if last else 0), last)
+                self.accumulate(share * objective + (touch(self.routers, self.readouts) if last else 0), last)
                 losses[tasks] += share * loss.detach()
                 probability[tasks] += share * used.detach()
 
@@ -99,7 +99,7 @@ class MultiTaskPretrainModule(TrainingStage):
         reward = self.information.reward() if self.information.load_balancing else information
         self.finish_step(
             self._balanced(losses, self.balance).sum() - self.information_weight * reward,
-            self._rate_scale(),
+            self.rate_scale(self.warmup),
             mutual_information=information,
             **{f"loss/{task.name}": loss for task, loss in zip(self.tasks, losses, strict=True)},
             **{f"weight/{task.name}": 0.5 / s**2 for task, s in zip(self.tasks, self.balance, strict=True)},
@@ -116,18 +116,7 @@ class MultiTaskPretrainModule(TrainingStage):
                     self.examples[task.name] = examples(task.name, inputs.images, labels, task.task.decode(output))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups: dict[tuple[float, float], list[Tensor]] = {}
-        for name, parameter in self.named_parameters():
-            if parameter.requires_grad:
-                rate = next(
-                    (r for part, r in self.own_rates.items() if name.startswith(part) and r is not None), self.lr
-                )
-                decays = parameter.ndim > 1 and name.endswith(".weight")  # not biases, norms, positions or routers
-                groups.setdefault((rate, self.weight_decay if decays else 0.0), []).append(parameter)
-        return torch.optim.AdamW(
-            [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()],
-            fused=True,
-        )
+        return self.adamw(self.lr, self.own_rates, self.weight_decay)
 
     def _passes(self, images: int) -> list[tuple[slice, slice]]:
         """Runs of images and of tasks, with as many tasks side by side as a micro-batch holds."""
@@ -145,14 +134,3 @@ class MultiTaskPretrainModule(TrainingStage):
     @staticmethod
     def _balanced(loss: Tensor, scale: Tensor) -> Tensor:
         return loss / (2 * scale**2) + torch.log1p(scale**2)
-
-    def _touch_every_task(self) -> Tensor:
-        """Zero. DDP sums over ranks in the last backward pass, and expects that pass to reach every parameter."""
-        return 0 * torch.stack([p.sum() for part in (self.routers, self.readouts) for p in part.parameters()]).sum()
-
-    def _rate_scale(self) -> float:
-        step, steps = self.global_step, self.trainer.max_steps
-        rising = round(self.warmup * steps)
-        if step < rising:
-            return (step + 1) / rising
-        return (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2

@@ -22,8 +22,9 @@ def unit(vectors: Floats) -> Floats:
     return vectors / np.sqrt(np.einsum("...i,...i", vectors, vectors))[..., None].clip(min=1e-12)
 
 
-def photograph(room: Room, rng: np.random.Generator, size: int) -> View:
-    eye, axes = _camera(room, rng)
+def photograph(room: Room, rng: np.random.Generator, size: int, camera: tuple[Floats, Floats] | None = None) -> View:
+    """`camera` is its place and its axes as rows. By default it is clear of the furniture and aimed at some."""
+    eye, axes = camera or _camera(room, rng)
     offsets = (np.arange(size) + 0.5 - size / 2) / (size / 2) * np.tan(np.radians(rng.uniform(50, 75)) / 2)
     rays = unit(np.stack(np.broadcast_arrays(offsets, offsets[:, None], 1.0), -1).reshape(-1, 3))
     directions = (rays @ axes).astype(np.float32)
@@ -50,14 +51,17 @@ def photograph(room: Room, rng: np.random.Generator, size: int) -> View:
 
 
 def _camera(room: Room, rng: np.random.Generator) -> tuple[Floats, Floats]:
-    """A place clear of the furniture, and the camera's axes as rows, aimed roughly at something."""
     sight = room.sights[rng.integers(len(room.sights))]
     places = rng.uniform(-1, 1, (32, 3)) * (room.half - 0.3) * [1, 0, 1]
     clearance = np.min([np.linalg.norm(places - centre, axis=1) - radius for centre, radius in room.footprints], 0)
     away = np.linalg.norm((places - sight)[:, ::2], axis=1)
     eye = places[np.argmax(10 * clearance.clip(max=0.2) - np.abs(away - rng.uniform(1.8, 3.2)))]
     eye[1] = rng.uniform(1.1, 1.7)
-    forward = unit(unit(sight - eye) + rng.normal(0, (0.15, 0.08, 0.15)) + [0, 0.08, 0])
+    return aimed(eye, unit(sight - eye) + rng.normal(0, (0.15, 0.08, 0.15)) + [0, 0.08, 0], rng)
+
+
+def aimed(eye: Floats, direction: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    forward = unit(direction)
     right = unit(np.cross(forward, rng.normal((0, 1, 0), 0.02)))
     return eye, np.stack([right, np.cross(forward, right), forward])
 

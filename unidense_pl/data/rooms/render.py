@@ -18,15 +18,12 @@ from unidense_pl.parallel import parallel_map
 from unidense_pl.progress import progress
 
 VIEWS_OF_A_ROOM = 2
+RECORD = "rendered.json"
 
 
 def render(out: Path, views: int, held_out: int, size: int, seed: int) -> int:
     """Write `views` training views, and `held_out` each for validation and test. Returns how many in all."""
-    settings, record = {"views": views, "held_out": held_out, "size": size, "seed": seed}, out / "rendered.json"
-    # The names are Taskonomy's, so writing into any other folder could replace a real download.
-    if out.exists() and any(out.iterdir()) and not (record.is_file() and json.loads(record.read_bytes()) == settings):
-        raise UserError(f"{out} holds other files, or rooms with other settings. Choose a new folder for --out.")
-    write_json(record, settings)
+    claim(out, {"views": views, "held_out": held_out, "size": size, "seed": seed})
 
     jobs = [
         *_spread(BUILDINGS["train"], views),
@@ -36,6 +33,14 @@ def render(out: Path, views: int, held_out: int, size: int, seed: int) -> int:
     with threadpool_limits(1):  # the workers fill the cores already
         results = parallel_map(partial(_render_view, out, size, seed), jobs)
         return sum(1 for _ in progress(results, "rendering", len(jobs), unit="view"))
+
+
+def claim(out: Path, settings: dict[str, int]) -> None:
+    """The files have the names of real data's, so writing into any other folder could replace a download."""
+    record = out / RECORD
+    if out.exists() and any(out.iterdir()) and not (record.is_file() and json.loads(record.read_bytes()) == settings):
+        raise UserError(f"{out} holds other files, or rooms with other settings. Choose a new folder for --out.")
+    write_json(record, settings)
 
 
 def _spread(buildings: tuple[str, ...], views: int) -> Iterator[tuple[str, int, int]]:

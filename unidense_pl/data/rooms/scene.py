@@ -1,6 +1,7 @@
 """A random furnished room, built from boxes and ellipsoids. Metres; y is up; the floor's centre is the origin."""
 
 import colorsys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,7 +86,7 @@ def turn(angle: float) -> Floats:
     return np.array([[cosine, 0, sine], [0, 1, 0], [-sine, 0, cosine]])
 
 
-def _material(rng: np.random.Generator, name: str = "") -> Material:
+def material(rng: np.random.Generator, name: str = "") -> Material:
     hue, saturation, value = rng.uniform((0, 0.15, 0.3), (1, 0.8, 0.95))
     if name in HUES:
         hue, saturation, value = np.clip(HUES[name] + rng.normal(0, 0.04, 3), 0, 1)
@@ -95,28 +96,48 @@ def _material(rng: np.random.Generator, name: str = "") -> Material:
     return Material(colorsys.hsv_to_rgb(hue, saturation, value), int(rng.integers(3)), rng.uniform(6, 28), contrast)
 
 
-def furnish(rng: np.random.Generator) -> Room:
-    half = rng.uniform((2.0, 1.2, 2.0), (3.6, 1.6, 3.6))
+def build(name: str, position: Floats, rotation: Floats, scale: Floats, materials: Sequence[Material]) -> list[Solid]:
+    label, parts = THINGS[name]
+    return [
+        Solid(is_round, position + rotation @ (scale * centre), scale * size, rotation, label, materials[which])
+        for is_round, centre, size, which in parts
+    ]
+
+
+def reach_of(name: str, scale: Floats) -> Floats:
+    """How far a thing extends from where it stands, along each of its axes."""
+    return scale * np.max([np.abs(centre) + size for _, centre, size, _ in THINGS[name][1]], 0)
+
+
+def walls(rng: np.random.Generator, half: Floats) -> list[Solid]:
+    """Left and right, the floor and the ceiling, back and front."""
     middle = np.array([0, half[1], 0])
-    paint, floor, ceiling = _material(rng, "wall"), _material(rng), _material(rng, "wall")
-    solids = [
+    paint, floor, ceiling = material(rng, "wall"), material(rng), material(rng, "wall")
+    return [
         Solid(BOX, middle + side * (half + 1) * np.eye(3)[axis], np.where(np.eye(3)[axis], 1, half + 1), np.eye(3),
               BACKGROUND, paint if axis != 1 else ceiling if side > 0 else floor)
         for axis in range(3)
         for side in (-1, 1)
     ]  # fmt: skip
+
+
+def lamp(rng: np.random.Generator, half: Floats) -> tuple[Floats, Floats]:
+    """Its place and its tint."""
+    place = half * (0, 1, 0) + half * rng.uniform((-0.6, 0.6, -0.6), (0.6, 0.9, 0.6))
+    return place, rng.uniform(0.85, 1.1, 3) * rng.uniform(0.8, 1.2)
+
+
+def furnish(rng: np.random.Generator) -> Room:
+    half = rng.uniform((2.0, 1.2, 2.0), (3.6, 1.6, 3.6))
+    solids = walls(rng, half)
     sights: list[Floats] = []
     footprints: list[tuple[Floats, float]] = []
 
     def place(name: str, position: Floats, rotation: Floats, scale: Floats) -> None:
-        label, parts = THINGS[name]
-        materials = _material(rng, name), _material(rng)
-        for is_round, centre, size, which in parts:
-            solids.append(
-                Solid(is_round, position + rotation @ (scale * centre), scale * size, rotation, label, materials[which])
-            )
-        if label > BACKGROUND:
-            sights.append(solids[-len(parts)].centre)
+        parts = build(name, position, rotation, scale, (material(rng, name), material(rng)))
+        solids.extend(parts)
+        if parts[0].label > BACKGROUND:
+            sights.append(parts[0].centre)
 
     def along_wall(extent: Floats) -> tuple[Floats, Floats]:
         rotation = turn(rng.integers(4) * np.pi / 2)
@@ -126,7 +147,7 @@ def furnish(rng: np.random.Generator) -> Room:
     weights = np.array(list(FLOOR_THINGS.values()))
     for name in rng.choice(list(FLOOR_THINGS), rng.integers(10, 18), p=weights / weights.sum()):
         scale = rng.uniform(0.85, 1.2, 3)
-        extent = scale * np.max([np.abs(centre) + size for _, centre, size, _ in THINGS[name][1]], 0)
+        extent = reach_of(name, scale)
         position, rotation = along_wall(extent)
         if name in ("chair", "table", "plant"):
             position, rotation = position * rng.uniform(0.2, 0.9), turn(rng.uniform(0, 2 * np.pi))
@@ -143,5 +164,4 @@ def furnish(rng: np.random.Generator) -> Room:
         position, rotation = along_wall(np.array([0.6, 0, 0.01]))
         place(name, position + np.array([0, rng.uniform(1.4, 1.9), 0]), rotation, rng.uniform(0.8, 1.3, 3))
 
-    light = middle + half * rng.uniform((-0.6, 0.6, -0.6), (0.6, 0.9, 0.6))
-    return Room(half, solids, sights or [middle], footprints, light, rng.uniform(0.85, 1.1, 3) * rng.uniform(0.8, 1.2))
+    return Room(half, solids, sights or [half * (0, 1, 0)], footprints, *lamp(rng, half))

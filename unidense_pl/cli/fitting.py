@@ -1,0 +1,131 @@
+"""LightningCLI for one run: it parses at once, builds the model only if there is work to do, and resumes."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from jsonargparse import ArgumentError, Namespace
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from unidense_pl.cli.runs import fingerprint, saved_progress
+from unidense_pl.cli.trainer import FIXED_TRAINER, check_trainer, make_trainer, say
+from unidense_pl.errors import UserError
+from unidense_pl.files import write_bytes
+from unidense_pl.stages.keeping import FINAL, LAST, UNFINISHED, KeepCheckpoints, write_final
+from unidense_pl.stages.ranks import RankedModule
+
+DEFAULT_NAME = "unidense"
+
+
+class RunCLI(LightningCLI):
+    model: Any
+    datamodule: Any
+    models: type[RankedModule]
+    data_class: type[LightningDataModule]
+
+    def __init__(self, command: str, module_class: Any, overlays: list[str], arguments: list[str]) -> None:
+        self.command, self.module_class, self.overlays = command, module_class, overlays
+        super().__init__(
+            self.models,
+            self.data_class,
+            subclass_mode_model=True,
+            save_config_callback=None,
+            trainer_defaults={"logger": False, **FIXED_TRAINER},
+            parser_kwargs={"prog": f"unidense-pl {command}", "exit_on_error": False, "description": self.__doc__},
+            args=arguments,
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add("--name", type=str, default=DEFAULT_NAME, help="The run lives in RUNS/NAME.")
+        add("--runs", type=str, default="runs", help="The folder of all runs.")
+        add("--seed_everything", "--seed", type=int, default=0, help="Seeds weights, noise and data.")
+        add("--wandb", type=Literal["offline", "online"] | None, help="Also log to Weights & Biases.")
+        if self.module_class.stage != "test":
+            add("--save_minutes", type=float, default=30.0, help="The longest time between two saves of last.ckpt.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            self.config = parser.parse_args(args)
+        except ArgumentError as error:
+            raise UserError(f"{_gist(error)}\n`{parser.prog} --help` lists the settings.") from error
+        if not 0 <= self.config.seed_everything < 2**32:
+            raise UserError("--seed must be from 0 to 4294967295.")
+        check_trainer(self.config.trainer)
+        for key, value in self.config.model.items():
+            if type(value) in (int, float) and not 0 <= value < math.inf:
+                raise UserError(f"model.{key.replace('init_args.', '')} is {value}, and must be 0 or more.")
+
+    def instantiate_classes(self) -> None:
+        """Left to `fit` and `test`."""
+
+    def fit(self) -> None:
+        settings = self.settings()
+        folder = self.folder()
+        saved = saved_progress(folder, settings)
+        if saved is None or saved["step"] < saved["steps"]:
+            say(f"Training in {folder}" + (f", from step {saved['step']}." if saved else "."), flush=True)
+            trainer = self.build(folder, settings, KeepCheckpoints(folder, settings, self.config.save_minutes))
+            trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=folder / LAST if saved else None)
+            if trainer.global_step < trainer.max_steps:
+                trainer.save_checkpoint(folder / LAST)
+                say(f"Stopped at step {trainer.global_step} of {trainer.max_steps}. The same command resumes.")
+                raise SystemExit(UNFINISHED)
+        if not (folder / FINAL).exists():
+            rank_zero_only(write_final)(folder)
+        say(f"Finished: {folder / FINAL}")
+
+    def test(self) -> None:
+        raise NotImplementedError
+
+    def folder(self) -> Path:
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, Any]:
+        """Those that decide the result."""
+        raise NotImplementedError
+
+    def instantiate(self) -> Namespace:
+        try:
+            return self.parser.instantiate(self.config)
+        except ValueError as error:
+            raise UserError(_gist(error)) from error
+
+    def build(self, folder: Path, settings: dict[str, Any], *callbacks: Any) -> Trainer:
+        config, built = self.config, self.instantiate()
+        self.model, self.datamodule = built.model, built.data
+        # Before any other rank starts, so that a problem with the data is reported once.
+        self.datamodule.check(self.module_class.stage)
+
+        trainer = make_trainer(dict(built.trainer.items()), folder, callbacks, self._wandb(folder, settings))
+        rank_zero_only(write_bytes)(folder / "config.yaml", self.parser.dump(config).encode())
+        return trainer
+
+    def _wandb(self, folder: Path, settings: dict[str, Any]) -> list[WandbLogger]:
+        config = self.config
+        if config.wandb is None:
+            return []
+        name = self.folder().relative_to(Path(config.runs).expanduser()).as_posix()
+        identity = fingerprint({"folder": str(folder.absolute()), **settings})  # a resumed run continues its charts
+        offline = config.wandb == "offline"
+        return [WandbLogger(name, folder, id=identity, offline=offline, project="unidense-pl", config=settings)]
+
+
+def _gist(error: Exception) -> str:
+    """jsonargparse's message, without its account of the types that it tried."""
+    noise = (
+        "Does not validate",
+        "Subtypes:",
+        "Errors:",
+        "Expected a <class 'NoneType'>",
+        "Given value",
+        "Problem with",
+    )
+    lines = (line.strip().removeprefix("- ") for line in str(error).splitlines())
+    return " ".join(line for line in lines if not line.startswith(noise))

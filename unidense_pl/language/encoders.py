@@ -1,0 +1,137 @@
+"""The pretrained image and text encoders, by their Hugging Face names. A blueprint rebuilds one with no download."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unidense_pl.errors import UserError
+from unidense_pl.models.backbone import resize
+
+try:
+    import transformers
+    from tokenizers import Tokenizer
+    from transformers.initialization import no_init_weights
+except ImportError as error:
+    raise UserError('UniBoost needs the extra `language`. In the clone, run `pip install ".[language]"`.') from error
+
+LEVELS = 4
+MAX_TOKENS = 64
+
+
+@contextmanager
+def _loading(source: str, kind: str) -> Iterator[None]:
+    transformers.logging.set_verbosity_error()  # it would list each decoder weight that is left out
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"cannot load {source!r} as {kind} ({str(error).strip().splitlines()[0][:200]}). Check the name; without "
+            "a network, run `hf download NAME --local-dir FOLDER` elsewhere and give the folder."
+        ) from error
+
+
+def _pretrained(auto: Any, source: str, tower: str) -> Any:
+    """Of a model with two towers, such as CLIP, only one."""
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = getattr(config, tower, config)
+    if config.model_type == "vit_mae":
+        config.mask_ratio = 0.0
+    return auto.from_pretrained(source, config=config, dtype=torch.float32, trust_remote_code=False)
+
+
+def _shell(auto: Any, config: dict[str, Any]) -> Any:
+    with no_init_weights():
+        return auto.from_config(transformers.AutoConfig.for_model(**config), trust_remote_code=False)
+
+
+class ImageEncoder(nn.Module):
+    """A ViT of any pre-training. It gives the maps of four evenly spaced blocks, the earliest first."""
+
+    def __init__(self, source: str, blueprint: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        with _loading(source, "a ViT image encoder"):
+            if blueprint is None:
+                self.model = _pretrained(transformers.AutoModel, source, "vision_config")
+                processor, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
+                blueprint = {key: processor.get(f"image_{key}", [0.5] * 3) for key in ("mean", "std")}
+                blueprint["config"] = _plain(self.model.config)
+            else:
+                self.model = _shell(transformers.AutoModel, blueprint["config"])
+            self.blueprint = blueprint
+            self.width, self.stride = self.model.config.hidden_size, self.model.config.patch_size
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        rows, columns = (max(1, round(side / self.stride)) for side in images.shape[-2:])
+        mean, deviation = (images.new_tensor(self.blueprint[key])[:, None, None] for key in ("mean", "std"))
+        pixels = (resize(images, (rows * self.stride, columns * self.stride)) - mean) / deviation
+        options = {}
+        if self.model.config.model_type == "vit_mae":  # it sorts its patches by this noise, even when it masks none
+            options["noise"] = torch.arange(rows * columns, device=images.device).expand(len(images), -1)
+        _, *blocks = self.model(
+            pixels, interpolate_pos_encoding=True, output_hidden_states=True, **options
+        ).hidden_states
+        taps = (blocks[-(-len(blocks) * level // LEVELS) - 1] for level in range(1, LEVELS + 1))
+        patches = (F.layer_norm(tokens[:, -rows * columns :], [self.width]) for tokens in taps)
+        return [tokens.unflatten(1, (rows, columns)).permute(0, 3, 1, 2) for tokens in patches]
+
+
+class TextEncoder(nn.Module):
+    """With its tokenizer, and its table of word pieces, which the language head shares."""
+
+    def __init__(self, source: str, blueprint: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        with _loading(source, "a text encoder"):
+            if blueprint is None:
+                self.model = _pretrained(transformers.AutoModelForTextEncoding, source, "text_config")
+                words: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+                blueprint = {
+                    "config": _plain(self.model.config),
+                    "tokenizer": words.backend_tokenizer.to_str(),
+                    "end": words.sep_token_id if words.eos_token_id is None else words.eos_token_id,
+                    "unknown": words.unk_token_id,
+                }
+            else:
+                self.model = _shell(transformers.AutoModelForTextEncoding, blueprint["config"])
+        self.source, self.blueprint, self.end = source, blueprint, blueprint["end"]
+        self.width = self.model.config.hidden_size
+        self.tokenizer = Tokenizer.from_str(blueprint["tokenizer"])
+        self.tokenizer.no_padding()
+        self.tokenizer.enable_truncation(MAX_TOKENS)
+
+    @property
+    def table(self) -> Tensor:
+        return self.model.get_input_embeddings().weight
+
+    def forward(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """[texts, tokens, width], and which of those tokens are no padding."""
+        ids, kept = self.padded([self.tokenizer.encode(text).ids for text in texts])
+        return F.layer_norm(self.model(ids, attention_mask=kept).last_hidden_state, [self.width]), kept
+
+    def pieces(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def padded(self, rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+        longest, device = max(map(len, rows)), self.table.device
+        ids = torch.tensor([row + [self.end] * (longest - len(row)) for row in rows], device=device)
+        return ids, torch.tensor([[place < len(row) for place in range(longest)] for row in rows], device=device)
+
+    def check_readable(self, texts: Sequence[str]) -> None:
+        """All words in letters that it lacks would mean the same to it."""
+        for text in texts:
+            pieces = self.pieces(text)
+            if self.blueprint["unknown"] in pieces or not pieces:
+                raise UserError(
+                    f"the text encoder {self.source} lacks letters of {text!r}. Put it in English, or train with a "
+                    "multilingual one, as in `--model.text_encoder FacebookAI/xlm-roberta-base`."
+                )
+            if len(pieces) >= MAX_TOKENS - 2:
+                raise UserError(f"{text[:40]!r}... is too long: the limit is about {MAX_TOKENS // 2} words.")
+
+
+def _plain(config: Any) -> dict[str, Any]:
+    return {key: value for key, value in config.to_dict().items() if not key.startswith("_") and key != "auto_map"}

@@ -1,0 +1,64 @@
+"""Each task's loss for a batch."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unidense_pl.language.batches import Batch
+from unidense_pl.language.network import FUSED, Levels, UniBoost
+from unidense_pl.language.sets import Captions, Classified, LabelledSet, Questions, Restored, Segments
+from unidense_pl.models.backbone import resize
+from unidense_pl.tasks.task import Masks, Values, labelled
+
+ABSENT_NAMES = 32  # the most that join those which a batch shows
+# All tasks share Adam's moments, so a task whose gradients are far smaller would hardly move the neck.
+MASK_WEIGHT, VALUE_WEIGHT = 10, 10
+
+
+def loss_of(network: UniBoost, source: LabelledSet, batch: Batch, levels: Levels) -> Tensor:
+    words = [text.words for text in batch.texts]
+    if isinstance(source, Segments):
+        return _segmentation(network, source.names, batch, levels)
+    if isinstance(source, Classified):
+        logits = network.classify(levels, network.embed(source.names))
+        return F.cross_entropy(logits, torch.tensor(list(map(source.names.index, words)), device=logits.device))
+    if isinstance(source, Captions):
+        pieces, kept = network.text.padded([[*network.text.pieces(text), network.text.end] for text in words])
+        following = network.continuations(levels[FUSED][batch.owners], pieces[:, :-1])
+        return F.cross_entropy(network.spell(following[kept], network.piece_table()), pieces[kept])
+    if isinstance(source, Questions):
+        logits = network.answer(levels[FUSED][batch.owners], network.text(words))
+        credits = [text.credit() for text in batch.texts]
+        targets = logits.new_tensor([[own.get(answer, 0) for answer in network.answers] for own in credits])
+        return F.cross_entropy(logits, targets / targets.sum(1, keepdim=True).clamp_min(1))
+    assert batch.maps is not None
+    return VALUE_WEIGHT * Values(batch.maps.shape[1]).loss(values_of(network, source, batch, levels), batch.maps).mean()
+
+
+def values_of(network: UniBoost, source: LabelledSet, batch: Batch, levels: Levels) -> Tensor:
+    start = batch.images if isinstance(source, Restored) else torch.full_like(batch.images[:, :1], 0.5)
+    return network.regress(levels, batch.title, start)
+
+
+def binary_maps(maps: Tensor, places: Tensor) -> Tensor:
+    return torch.where(maps.isnan(), math.nan, (maps == places[:, None, None]).float())
+
+
+def _segmentation(network: UniBoost, names: list[str], batch: Batch, levels: Levels) -> Tensor:
+    """Each name against the rest: cross-entropy, and for the names that an image shows, Dice's loss too."""
+    assert batch.maps is not None
+    maps = F.interpolate(batch.maps, scale_factor=0.5, mode="nearest-exact")
+    places = torch.randperm(len(names)).to(maps.device)
+    shown = torch.isin(places, maps)
+    places = torch.cat([places[shown], places[~shown][:ABSENT_NAMES]])
+    logits = resize(
+        network.segment(levels, network.embed([names[place] for place in places.tolist()])), maps.shape[-2:]
+    )
+    truth = binary_maps(maps, places)
+    found, wanted = logits.sigmoid() * labelled(maps), truth.nan_to_num()
+    dice = 1 - 2 * (found * wanted).sum((2, 3)) / (found + wanted).sum((2, 3)).clamp_min(1)
+    present = wanted.any((2, 3))
+    dice = (dice * present).sum(1) / present.sum(1).clamp_min(1)
+    return (MASK_WEIGHT * Masks(len(places)).loss(logits, truth) + dice).mean()

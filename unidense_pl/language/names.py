@@ -1,0 +1,97 @@
+"""Class names: as users type them, as data sets list them, and as the zero-shot benchmarks hold them out."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from unidense_pl.data.polygons import parsing
+from unidense_pl.errors import UserError
+
+BACKGROUND = "background"
+MAX_NAMES = 255  # with the background, their ids fill a byte
+NUMBERED = re.compile(r"(n?\d+)[\s:,]+(.+)")
+
+PASCAL = """airplane,bicycle,bird,boat,bottle,bus,car,cat,chair,cow,dining table,dog,horse,motorcycle,person,
+potted plant,sheep,couch,train,tv"""
+COCO = """person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,stop sign,
+parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,backpack,umbrella,handbag,tie,suitcase,
+frisbee,skis,snowboard,sports ball,kite,baseball bat,baseball glove,skateboard,surfboard,tennis racket,bottle,
+wine glass,cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake,chair,couch,
+potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,keyboard,cell phone,microwave,oven,toaster,sink,
+refrigerator,book,clock,vase,scissors,teddy bear,hair drier,toothbrush"""
+SPELLINGS = {
+    "aeroplane": "airplane",
+    "diningtable": "dining table",
+    "motorbike": "motorcycle",
+    "pottedplant": "potted plant",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+    "tv/monitor": "tv",
+    "tv monitor": "tv",
+    "television": "tv",
+    "people": "person",
+    "knives": "knife",
+    "mice": "mouse",
+}
+
+
+def plain(text: str) -> str:
+    """Encoders tell `Dining_table` from `dining table`, and users do not mean them to."""
+    return " ".join(unicodedata.normalize("NFKC", text).lower().replace("_", " ").split())
+
+
+def typed_names(text: str) -> list[str]:
+    words = plain(text).removesuffix(",").split(",")
+    names = [word.strip(" '\"") for word in words]
+    for place, name in enumerate(names, 1):
+        if not name:
+            raise UserError(f'name {place} of --classes is empty. Give names between commas, as "chair,floor,wall".')
+        if name in names[: place - 1]:
+            raise UserError(f"--classes has {name!r} twice. Give each name once.")
+        if place > MAX_NAMES:
+            raise UserError(f"--classes has {len(names)} names, and takes at most {MAX_NAMES}.")
+    return names
+
+
+def read_names(path: Path) -> dict[str, str]:
+    """Each id's or folder's name, from JSON or from lines. Where the file gives no ids, they count from 0."""
+    with parsing(path):
+        text = path.read_text("utf-8-sig")
+        if path.suffix.lower() == ".json":
+            listed = json.loads(text)
+        else:
+            listed = [line.strip() for line in text.strip().splitlines()]
+            if all(numbered := [NUMBERED.fullmatch(line) for line in listed]):
+                listed = {match[1]: match[2] for match in numbered if match}
+        entries = enumerate(listed) if isinstance(listed, list) else listed.items()
+        names = {str(key): plain(name) for key, name in entries}
+    if blank := [key for key, name in names.items() if not name]:
+        raise UserError(f"{path} has an empty name for {blank[0]}. Name it, as `{BACKGROUND}` if it is no class.")
+    return names
+
+
+def fold_names(fold: str | None) -> list[str]:
+    """The classes that a fold holds out: five in a row of PASCAL's 20, or every fourth of COCO's 80."""
+    if fold is None:
+        return []
+    benchmark, number = fold.split("-")
+    first = int(number)
+    return typed_names(PASCAL)[5 * first : 5 * first + 5] if benchmark == "pascal" else typed_names(COCO)[first::4]
+
+
+class Vocabulary:
+    """Some names, in any of the spellings that PASCAL and COCO have for them."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = {SPELLINGS.get(name, name) for name in map(plain, names)}
+        self.names |= {spelling for spelling, name in SPELLINGS.items() if name in self.names}
+        self.pattern = re.compile(rf"\b({'|'.join(map(re.escape, self.names))})(e?s)?\b")
+
+    def __contains__(self, name: str) -> bool:
+        """ADE20K and ImageNet list a class's synonyms with commas."""
+        return any(synonym.strip() in self.names for synonym in re.split("[,;]", name))
+
+    def mentioned(self, *texts: str) -> bool:
+        return bool(self.names) and any(map(self.pattern.search, texts))

@@ -1,0 +1,87 @@
+"""The neck's three parts: a feature pyramid, alignment of images with names, and fusion of images with text.
+
+Shapes: B images, N names, L text tokens, D the neck's width.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+
+from unidense_pl.language.encoders import MAX_TOKENS
+from unidense_pl.models.backbone import resize
+
+EMBEDDING, TEMPERATURE, COLDEST = 512, 0.07, 0.01
+FINEST = 4  # cells of the first level along a patch's side
+PLACES = 8  # a side of the fusion's learned map of positions
+
+
+class Pyramid(nn.Module):
+    """A ViT's maps all have one size, so they are first taken to 4, 2, 1 and 1/2 times that. Finest first."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.lateral = nn.ModuleList(
+            [
+                *(nn.Sequential(nn.Conv2d(inputs, width * by**2, 1), nn.PixelShuffle(by)) for by in (FINEST, 2, 1)),
+                nn.Sequential(nn.AvgPool2d(2, ceil_mode=True), nn.Conv2d(inputs, width, 1)),
+            ]
+        )
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU())
+            for _ in self.lateral
+        )
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        levels: list[Tensor] = []
+        for lateral, layer, features in reversed(list(zip(self.lateral, self.layers, maps, strict=True))):
+            x = lateral(features)
+            levels.insert(0, layer(x + resize(levels[0], x.shape[-2:]) if levels else x))
+        return levels
+
+
+class Alignment(nn.Module):
+    """Cosines over a learned temperature. A name fits where its logit is above zero, whatever other names there are."""
+
+    def __init__(self, width: int, text_width: int) -> None:
+        super().__init__()
+        self.image, self.text = nn.Linear(width, EMBEDDING), nn.Linear(text_width, EMBEDDING)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(TEMPERATURE)))
+        self.threshold = nn.Parameter(torch.tensor(0.2))
+
+    def embed(self, tokens: Tensor, kept: Tensor) -> Tensor:
+        """[N, EMBEDDING], from the mean of each name's tokens."""
+        return F.normalize(self.text((tokens * kept[..., None]).sum(1) / kept.sum(1, keepdim=True)).float(), dim=1)
+
+    def forward(self, features: Tensor, names: Tensor) -> Tensor:
+        """[B, N, ...] for features of [B, D, ...]."""
+        pixels = self.image(features.movedim(1, -1)).float()
+        with torch.autocast(features.device.type, enabled=False):
+            cosines = pixels @ names.T / pixels.norm(dim=-1, keepdim=True).clamp_min(1e-6)
+            return (cosines.movedim(-1, 1) - self.threshold) / self.log_temperature.exp().clamp_min(COLDEST)
+
+
+class Fusion(nn.Module):
+    """A transformer over an image's cells, a start token and text. The cells never see the text."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.cells = nn.Parameter(0.2 * torch.randn(1, width, PLACES, PLACES))
+        self.places = nn.Parameter(0.2 * torch.randn(1 + MAX_TOKENS, width))
+        self.blocks = nn.ModuleList(Block(width, max(1, width // 32), qkv_bias=True) for _ in range(depth))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, features: Tensor, text: Tensor, kept: Tensor | None) -> Tensor:
+        """[B, 1 + L, D]. A token sees those of the text that are `kept`, or with None, those before it."""
+        cells = (features + resize(self.cells, features.shape[-2:])).flatten(2).mT
+        text = F.pad(text, (0, 0, 1, 0)) + self.places[: 1 + text.shape[1]]
+        x, first = torch.cat([cells, text], 1), cells.shape[1]
+        place = torch.arange(x.shape[1], device=x.device)
+        visible = place <= place[:, None] if kept is None else F.pad(kept, (first + 1, 0), value=True)[:, None, None]
+        visible = (place < first) | (visible & (place[:, None] >= first))
+        for block in self.blocks:
+            x = block(x, attn_mask=visible)
+        return self.norm(x[:, first:])

@@ -1,0 +1,107 @@
+"""UniBoost's network: two pretrained encoders, the neck, and a small head for each kind of output."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unidense_pl.checkpoints import Checkpoint
+from unidense_pl.language.encoders import ImageEncoder, TextEncoder
+from unidense_pl.language.neck import FINEST, Alignment, Fusion, Pyramid
+from unidense_pl.models.backbone import resize
+
+STAGE = "uniboost"
+FUSED = 2  # the pyramid's level on the encoder's own grid
+LONGEST_CAPTION = 40
+
+Levels = Sequence[Tensor]
+
+
+class UniBoost(nn.Module):
+    """`answers` are those that a question can get, and `channels` has those of each dense set's labels."""
+
+    def __init__(
+        self,
+        image_encoder: str,
+        text_encoder: str,
+        width: int | None,
+        fusion_depth: int,
+        answers: list[str],
+        channels: dict[str, int],
+        blueprints: Sequence[dict[str, Any] | None] = (None, None),
+    ) -> None:
+        super().__init__()
+        self.image, self.text = ImageEncoder(image_encoder, blueprints[0]), TextEncoder(text_encoder, blueprints[1])
+        width = width or (512 if self.image.width < 1024 else 768)
+        self.answers, self.channels = answers, channels
+        self.arguments = {
+            "image_encoder": image_encoder,
+            "text_encoder": text_encoder,
+            "width": width,
+            "fusion_depth": fusion_depth,
+            "answers": answers,
+            "channels": channels,
+            "blueprints": [self.image.blueprint, self.text.blueprint],
+        }
+        self.pyramid, self.alignment = Pyramid(self.image.width, width), Alignment(width, self.text.width)
+        self.fusion = Fusion(width, fusion_depth)
+        pieces, piece_width = self.text.table.shape
+        self.read_question, self.choose = nn.Linear(self.text.width, width), nn.Linear(width, max(1, len(answers)))
+        self.read_piece, self.write_piece = nn.Linear(piece_width, width), nn.Linear(width, piece_width)
+        self.piece_bias = nn.Parameter(torch.zeros(pieces))
+        self.dense = nn.ModuleList(nn.Conv2d(width, count * FINEST**2, 1) for count in channels.values())
+        for parameter in self.dense.parameters():
+            nn.init.zeros_(parameter)
+
+    @classmethod
+    def load(cls, path: str | Path) -> tuple[Self, dict[str, Any]]:
+        """With its checkpoint's header."""
+        checkpoint = Checkpoint.open(path, STAGE)
+        network = cls(**checkpoint.header["architecture"])
+        network.load_state_dict(checkpoint.part("network"), assign=True)
+        return network.eval().requires_grad_(False), checkpoint.header
+
+    def look(self, images: Tensor) -> list[Tensor]:
+        return self.pyramid(self.image(images))
+
+    def embed(self, names: Sequence[str]) -> Tensor:
+        return self.alignment.embed(*self.text(names))
+
+    def segment(self, levels: Levels, names: Tensor) -> Tensor:
+        return self.alignment(levels[0], names)
+
+    def classify(self, levels: Levels, names: Tensor) -> Tensor:
+        return self.alignment(levels[-1].mean((2, 3)), names)
+
+    def regress(self, levels: Levels, title: str, start: Tensor) -> Tensor:
+        """The change to `start` is learned: to the middle of the range for values, or to the image for restoration."""
+        with torch.autocast(start.device.type, enabled=False):  # bf16 has 129 values in [0.5, 1]
+            change = F.pixel_shuffle(self.dense[list(self.channels).index(title)](levels[0].float()), FINEST)
+            return start + 0.1 * resize(change, start.shape[-2:])
+
+    def answer(self, cells: Tensor, questions: tuple[Tensor, Tensor]) -> Tensor:
+        """Logits of the `answers`, for the level `FUSED` of each question's image and for the encoded questions."""
+        tokens, kept = questions
+        return self.choose(self.fusion(cells, self.read_question(tokens), kept)[:, 0]).float()
+
+    def continuations(self, cells: Tensor, pieces: Tensor) -> Tensor:
+        """What follows the start and each of `pieces`, for `spell`."""
+        words = F.layer_norm(F.embedding(pieces, self.text.table), self.text.table.shape[1:])
+        return self.write_piece(self.fusion(cells, self.read_piece(words), None))
+
+    def spell(self, continuations: Tensor, table: Tensor) -> Tensor:
+        return F.linear(continuations, table, self.piece_bias).float()
+
+    def piece_table(self) -> Tensor:
+        return F.normalize(self.text.table, dim=1)
+
+    def caption(self, cells: Tensor, table: Tensor) -> list[str]:
+        """Greedily."""
+        pieces, end = torch.zeros(len(cells), 0, dtype=torch.long, device=cells.device), self.text.end
+        while pieces.shape[1] < LONGEST_CAPTION and not (pieces == end).any(1).all():
+            following = self.spell(self.continuations(cells, pieces)[:, -1:], table).argmax(-1)
+            pieces = torch.cat([pieces, following], 1)
+        return [self.text.tokenizer.decode(row[: [*row, end].index(end)]).strip() for row in pieces.tolist()]

@@ -1,0 +1,138 @@
+"""`render --named`: rooms of coloured furniture, with names, captions and questions in real data sets' formats.
+
+A scene has three things: one of some colour and object, one of the same colour, and one of the same object. Six pairs
+of colour and object are never in the training split.
+"""
+
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from unidense_pl.data.episodes import seeded
+from unidense_pl.data.rooms.raycast import View, aimed, photograph
+from unidense_pl.data.rooms.render import claim
+from unidense_pl.data.rooms.scene import Room, build, lamp, material, reach_of, turn, walls
+from unidense_pl.data.views import rendered_png
+from unidense_pl.files import write_bytes, write_json
+from unidense_pl.parallel import parallel_map
+from unidense_pl.progress import progress
+
+COLOURS = {
+    "red": (0.85, 0.1, 0.1),
+    "green": (0.1, 0.65, 0.15),
+    "blue": (0.1, 0.2, 0.85),
+    "yellow": (0.9, 0.85, 0.1),
+    "purple": (0.55, 0.1, 0.7),
+    "white": (0.95, 0.95, 0.95),
+}
+OBJECTS = "chair", "couch", "bed", "table", "plant", "refrigerator"
+PAIRS = list(product(COLOURS, OBJECTS))
+UNSEEN = list(zip(COLOURS, OBJECTS, strict=True))
+SEEN = [pair for pair in PAIRS if pair not in UNSEEN]
+WALL, FLOOR, FIRST_PAIR = 1, 2, 3
+LEAST_SHARE, NOISE = 0.015, 0.08  # of the picture, for each thing; and of white
+
+Pair = tuple[str, str]
+
+
+def render_named(out: Path, views: int, held_out: int, size: int, seed: int) -> int:
+    claim(out, {"views": views, "held_out": held_out, "size": size, "seed": seed, "named": True})
+    counts = {"train": views, "val": held_out, "test": held_out}
+    write_json(out / "objects.json", _names({pair: pair[1] for pair in PAIRS}) | {WALL: "wall", FLOOR: "floor"})
+    for split, count in counts.items():
+        pairs = SEEN if split == "train" else PAIRS
+        backgrounds = dict.fromkeys((WALL, FLOOR), "background")
+        write_json(out / split / "pairs.json", _names({pair: " ".join(pair) for pair in pairs}) | backgrounds)
+        with threadpool_limits(1):  # the workers fill the cores already
+            scenes = parallel_map(partial(_render_scene, out / split, size, seed), range(count))
+            _write_texts(out / split, list(progress(scenes, f"rendering {split}", count, unit="view")), seed)
+    return sum(counts.values())
+
+
+def _names(names: dict[Pair, str]) -> dict[int, str]:
+    return {FIRST_PAIR + PAIRS.index(pair): name for pair, name in names.items()}
+
+
+def _render_scene(out: Path, size: int, seed: int, number: int) -> list[Pair]:
+    """Returns its things from left to right."""
+    rng, name = seeded(seed, out.name, number), f"{number:012d}.png"
+    new = out.name != "train" and number % 2 == 0
+    colour, thing = first = UNSEEN[number // 2 % len(UNSEEN)] if new else SEEN[rng.integers(len(SEEN))]
+    others = [SEEN[index] for index in rng.permutation(len(SEEN)) if SEEN[index] != first]
+    pairs = [
+        first,
+        next(pair for pair in others if pair[0] == colour),
+        next(pair for pair in others if pair[1] == thing),
+    ]
+    view = _view(rng, pairs, size)
+    files = {
+        "images": _bytes(view.colour),
+        "noisy": _bytes(view.colour + rng.normal(0, NOISE, view.colour.shape)),
+        "masks": view.classes,
+        "depth": (1000 * view.points[..., 2]).round().astype(np.uint16),
+    }
+    if number % 2 == 0:
+        alone = SEEN[rng.integers(len(SEEN))]
+        files[f"classes/{alone[1]}"] = _bytes(_view(rng, [alone], size).colour)
+    for folder, pixels in files.items():
+        write_bytes(out / folder / name, rendered_png(pixels))
+    return sorted(pairs, key=lambda pair: np.nonzero(view.classes == FIRST_PAIR + PAIRS.index(pair))[1].mean())
+
+
+def _bytes(colours: Any) -> Any:
+    return (255 * colours.clip(0, 1)).round().astype(np.uint8)
+
+
+def _view(rng: np.random.Generator, pairs: list[Pair], size: int) -> View:
+    """The things stand in a ring. It is drawn again until each can be seen."""
+    while True:
+        half, start = rng.uniform((2.0, 1.3, 3.2), (3.2, 1.6, 3.6)), rng.uniform(0, 2 * np.pi)
+        solids = [replace(wall, label=FLOOR if n == 2 else WALL) for n, wall in enumerate(walls(rng, half))]
+        ids = [FIRST_PAIR + PAIRS.index(pair) for pair in pairs]
+        for place, index in enumerate(rng.permutation(len(pairs))):
+            colour, thing = pairs[index]
+            paint = replace(material(rng), colour=tuple(COLOURS[colour] * rng.uniform(0.85, 1.05, 3)), contrast=0.08)
+            scale = rng.uniform(0.9, 1.1, 3) * (0.7 / np.linalg.norm(reach_of(thing, np.ones(3)) * (1, 0.5, 1))) ** 0.8
+            position = turn(start + 2 * np.pi * place / len(pairs)) @ (0.85 if pairs[1:] else 0.3, 0, 0)
+            parts = build(thing, position, turn(rng.uniform(-0.8, 0.8)), scale, (paint, paint))
+            solids += [replace(part, label=ids[index]) for part in parts]
+        eye = rng.uniform((-0.6, 1.3, 2.0), (0.6, 1.9, 2.6))
+        room = Room(half, solids, [], [], *lamp(rng, half))
+        view = photograph(room, rng, size, aimed(eye, rng.normal((0, 0.35, 0), 0.1) - eye, rng))
+        if all((view.classes == number).mean() >= LEAST_SHARE for number in ids):
+            return view
+
+
+def _write_texts(out: Path, scenes: list[list[Pair]], seed: int) -> None:
+    images, captions = [{"id": number, "file_name": f"{number:012d}.png"} for number in range(len(scenes))], []
+    questions: list[dict[str, Any]] = []
+    answers = []
+    for number, pairs in enumerate(scenes):
+        left, middle, right = (" ".join(pair) for pair in pairs)
+        captions.append({"id": number, "image_id": number, "caption": f"A {left}, a {middle} and a {right}."})
+        for question, answer in _questions(seeded(seed, "questions", out.name, number), pairs):
+            ids = {"image_id": number, "question_id": len(questions)}
+            questions.append(ids | {"question": question})
+            answers.append(ids | {"multiple_choice_answer": answer, "answers": [{"answer": answer}] * 10})
+    write_json(out / "captions.json", {"images": images, "annotations": captions})
+    write_json(out / "questions.json", {"questions": questions})
+    write_json(out / "answers.json", {"annotations": answers})
+
+
+def _questions(rng: np.random.Generator, pairs: list[Pair]) -> list[tuple[str, str]]:
+    colours, things = zip(*pairs, strict=True)
+    lone_thing = next(pair for pair in pairs if things.count(pair[1]) == 1)
+    lone_colour = next(pair for pair in pairs if colours.count(pair[0]) == 1)
+    side, there = rng.integers(2), rng.random() < 0.5
+    asked = rng.choice([thing for thing in OBJECTS if (thing in things) == there])
+    return [
+        (f"What colour is the {lone_thing[1]}?", lone_thing[0]),
+        (f"What is the {lone_colour[0]} thing?", lone_colour[1]),
+        (f"What is on the {('left', 'right')[side]}?", things[-side]),
+        (f"Is there a {asked}?", "yes" if there else "no"),
+    ]

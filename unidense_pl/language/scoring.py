@@ -1,0 +1,126 @@
+"""`test`: each set's score, beside what the same model gets when names or images are shuffled."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torchmetrics.functional.text import bleu_score
+
+from unidense_pl.data.episodes import seeded
+from unidense_pl.language.batches import Batch, Draw, read_batch
+from unidense_pl.language.losses import binary_maps, values_of
+from unidense_pl.language.names import Vocabulary
+from unidense_pl.language.network import FUSED, Levels, UniBoost
+from unidense_pl.language.sets import Captions, Classified, LabelledSet, Questions, Restored, Segments
+from unidense_pl.models.backbone import resize
+from unidense_pl.parallel import background_map
+from unidense_pl.progress import progress
+from unidense_pl.tasks.metrics import IoU, RootMeanSquare
+
+BATCH = 16
+MODEL, NAMES, IMAGES = "model", "shuffled names", "shuffled images"
+
+Seen = Iterator[tuple[Batch, dict[str, Levels]]]
+Rows = dict[str, dict[str, Any]]
+
+
+@torch.no_grad()
+def score(network: UniBoost, header: Mapping[str, Any], title: str, source: LabelledSet) -> Rows:
+    def seen() -> Seen:
+        order = seeded(0, "order").permutation(len(source))
+        draws = [Draw(title, rows.tolist()) for rows in np.array_split(order, -(-len(source) // BATCH))]
+        batches = background_map(lambda draw: read_batch({title: source}, header["size"], draw), draws)
+        device = network.piece_bias.device
+        for batch in progress(batches, title, len(draws), unit="batch"):
+            batch = batch._replace(
+                images=batch.images.to(device), maps=None if batch.maps is None else batch.maps.to(device)
+            )
+            levels = network.look(batch.images)
+            yield batch, {MODEL: levels, IMAGES: [level.roll(1, 0) for level in levels]}
+
+    network.text.check_readable(source.names)
+    if isinstance(source, Segments):
+        return _segmentation(network, source.names, header, seen())
+    if isinstance(source, Captions):
+        return _captions(network, seen())
+    if isinstance(source, Questions | Classified):
+        return _choices(network, source, seen())
+    return _values(network, source, seen())
+
+
+def _segmentation(network: UniBoost, names: list[str], header: Mapping[str, Any], seen: Seen) -> Rows:
+    """As in PASCAL-5i: each name alone against the rest, pooled over the images that show it."""
+    embedded, order = network.embed(names), seeded(0, "names").permutation(len(names))
+    other = dict(zip(order.tolist(), np.roll(order, 1).tolist(), strict=True))
+    overlaps: dict[int, dict[str, IoU]] = defaultdict(
+        lambda: {key: IoU().to(embedded.device) for key in (MODEL, NAMES)}
+    )
+    for batch, levels in seen:
+        assert batch.maps is not None
+        for features, maps in zip(levels[MODEL][0].split(1), batch.maps.split(1), strict=True):
+            logits = network.segment([features], embedded)
+            for place in maps[maps >= 0].unique().long().tolist():
+                found = resize(logits[:, [place, other[place]]], maps.shape[-2:]).gt(0).split(1, 1)
+                for metric, mask in zip(overlaps[place].values(), found, strict=True):
+                    metric.update(mask, binary_maps(maps, maps.new_tensor([place])))
+
+    trained, held_out = Vocabulary(header["names"]), Vocabulary(header["held_out"])
+    groups, rows = defaultdict(list), {}
+    for place, metrics in sorted(overlaps.items()):
+        name = names[place]
+        known = name in trained or name in header["names"]
+        group = "held-out" if name in held_out else "seen" if known else "unseen"
+        rows[f"IoU of {name} ({group})"] = row = {key: float(metric.compute()) for key, metric in metrics.items()}
+        groups[group].append(row)
+    means = {
+        f"mIoU of {len(own)} {group} names": {key: fmean(row[key] for row in own) for key in (MODEL, NAMES)}
+        for group, own in sorted(groups.items())
+    }
+    return means | rows
+
+
+def _choices(network: UniBoost, source: Questions | Classified, seen: Seen) -> Rows:
+    credits: dict[str, list[float]] = defaultdict(list)
+    names = network.embed(source.names) if source.names else None
+    for batch, ways in seen:
+        if names is None:
+            choices, right = network.answers, [text.credit() for text in batch.texts]
+            asked = network.text([text.words for text in batch.texts])
+            logits = {way: network.answer(levels[FUSED][batch.owners], asked) for way, levels in ways.items()}
+            logits["commonest answer"] = torch.zeros_like(logits[MODEL])  # the answers are in that order
+        else:
+            choices, right = source.names, [{text.words: 1.0} for text in batch.texts]
+            logits = {way: network.classify(levels, names) for way, levels in ways.items()}
+        for way, own in logits.items():
+            credits[way] += [c.get(choices[n], 0) for c, n in zip(right, own.argmax(1).tolist(), strict=True)]
+    return {"accuracy": {way: fmean(credits[way]) for way in credits}}
+
+
+def _captions(network: UniBoost, seen: Seen) -> Rows:
+    def words(text: str) -> str:
+        return " ".join(re.findall(r"\w+", text))
+
+    table, references = network.piece_table(), []
+    written: dict[str, list[str]] = defaultdict(list)
+    for batch, ways in seen:
+        captions = list(map(words, network.caption(ways[MODEL][FUSED], table)))
+        written[MODEL] += captions
+        written[IMAGES] += captions[-1:] + captions[:-1]
+        pairs = list(zip(batch.texts, batch.owners, strict=True))
+        references += [[words(text.words) for text, owner in pairs if owner == row] for row in range(len(captions))]
+    return {f"BLEU-{n}": {way: float(bleu_score(own, references, n)) for way, own in written.items()} for n in (1, 4)}
+
+
+def _values(network: UniBoost, source: LabelledSet, seen: Seen) -> Rows:
+    errors: dict[str, RootMeanSquare] = defaultdict(lambda: RootMeanSquare().to(network.piece_bias.device))
+    for batch, ways in seen:
+        assert batch.maps is not None
+        for way, levels in ways.items():
+            errors[way].update(values_of(network, source, batch, levels).clamp(0, 1), batch.maps)
+        if isinstance(source, Restored):
+            errors["the input"].update(batch.images, batch.maps)
+    return {"RMSE, for a range of 1": {way: float(error.compute()) for way, error in errors.items()}}

@@ -1,0 +1,145 @@
+"""Labelled sets, one class for each of UniBoost's tasks."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unidense_pl.data.images import Array, read_image, read_label
+from unidense_pl.data.polygons import Drawing
+from unidense_pl.data.support import Support, image_tensor, nearest
+from unidense_pl.errors import UserError
+from unidense_pl.language.names import BACKGROUND, Vocabulary
+
+NO_CLASS, VOID = -1, 255
+
+
+class Text(NamedTuple):
+    """A caption, a class's name, or a question with the answers that people gave."""
+
+    words: str
+    answers: tuple[str, ...] = ()
+
+    def credit(self) -> dict[str, float]:
+        """VQA's accuracy for each answer: a third for each person who gave it, with each person left out in turn."""
+        total = len(self.answers)
+        return {
+            answer: (n * min(1, (n - 1) / 3) + (total - n) * min(1, n / 3)) / total if total > 3 else n / total
+            for answer, n in Counter(self.answers).items()
+        }
+
+
+@dataclass(frozen=True)
+class LabelledSet:
+    task: ClassVar[str]
+    images: Sequence[Path]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def names(self) -> list[str]:
+        """Of its classes."""
+        return []
+
+    def maps(self, row: int, size: Sequence[int]) -> Tensor | None:
+        """[1, channels, height, width], with NaN where a pixel has no label."""
+        return None
+
+    def texts(self, row: int) -> Sequence[Text]:
+        return ()
+
+    def without(self, held_out: Vocabulary) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class Segments(LabelledSet):
+    """A map holds each pixel's place in `names`, or `NO_CLASS`."""
+
+    task = "segmentation"
+    labels: Sequence[Path | Drawing]
+    classes: dict[int, str | None]  # for each id in the files; None leaves its pixels unlabelled
+
+    @property
+    def names(self) -> list[str]:
+        return sorted({name for name in self.classes.values() if name and name != BACKGROUND})
+
+    def maps(self, row: int, size: Sequence[int]) -> Tensor:
+        places: dict[str | None, float] = {name: place for place, name in enumerate(self.names)}
+        places |= {BACKGROUND: NO_CLASS, None: math.nan}
+        numbers = {0: NO_CLASS, VOID: math.nan} | {key: places[name] for key, name in self.classes.items()}
+        ids, inverse = np.unique(nearest(self._ids(row), size), return_inverse=True)
+        if strange := [key for key in ids.tolist() if key not in numbers and not math.isnan(key)]:
+            raise UserError(f"{self.labels[row]} has the id {strange[0]:g}, which has no name. Add it to the names.")
+        return torch.tensor([numbers.get(key, math.nan) for key in ids.tolist()]).float()[inverse][None, None]
+
+    def without(self, held_out: Vocabulary) -> Self:
+        return replace(
+            self, classes={k: None if not name or name in held_out else name for k, name in self.classes.items()}
+        )
+
+    def _ids(self, row: int) -> Array:
+        source = self.labels[row]
+        label = source.draw() if isinstance(source, Drawing) else read_label(source)
+        if label.lossy or (label.pixels.shape[2] > 1 and np.ptp(label.pixels, 2).any()):
+            raise UserError(f"{source} holds colours or is lossy. Save masks as PNG files of class ids.")
+        return label.pixels[..., 0]
+
+
+@dataclass(frozen=True)
+class Described(LabelledSet):
+    about: Sequence[Sequence[Text]]
+
+    def texts(self, row: int) -> Sequence[Text]:
+        return self.about[row]
+
+    def without(self, held_out: Vocabulary) -> Self:
+        kept = [[text for text in own if not held_out.mentioned(text.words, *text.answers)] for own in self.about]
+        rows = [row for row, own in enumerate(kept) if own]
+        return replace(self, images=[self.images[row] for row in rows], about=[kept[row] for row in rows])
+
+
+class Captions(Described):
+    task = "captioning"
+
+
+class Questions(Described):
+    task = "question answering"
+
+
+@dataclass(frozen=True)
+class Classified(Described):
+    task = "classification"
+    _names: list[str] = field(init=False, default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._names.extend(sorted({text.words for (text,) in self.about}))
+
+    @property
+    def names(self) -> list[str]:
+        return self._names
+
+
+@dataclass(frozen=True)
+class Measured(LabelledSet):
+    task = "regression"
+    support: Support
+
+    def maps(self, row: int, size: Sequence[int]) -> Tensor:
+        return self.support.label(row, size)
+
+
+@dataclass(frozen=True)
+class Restored(LabelledSet):
+    task = "restoration"
+    labels: Sequence[Path]
+
+    def maps(self, row: int, size: Sequence[int]) -> Tensor:
+        return image_tensor(read_image(self.labels[row]), size, None)

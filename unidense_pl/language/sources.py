@@ -1,0 +1,165 @@
+"""From data sets' own files to labelled sets."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from unidense_pl.data.folders import Pairs, find_pairs, list_files
+from unidense_pl.data.images import IMAGE_SUFFIXES
+from unidense_pl.data.polygons import Drawing, parsing
+from unidense_pl.data.support import read_support
+from unidense_pl.data.understanding import parse_ignore
+from unidense_pl.errors import UserError
+from unidense_pl.language.names import plain, read_names
+from unidense_pl.language.sets import Captions, Classified, LabelledSet, Measured, Questions, Restored, Segments, Text
+
+SPLIT = "{split}"
+PATHS = "images", "labels", "names", "questions", "subset"
+SAMPLE = 100  # labels that are checked, or whose range is taken, before training
+
+
+@dataclass
+class Source:
+    """Where a set's files are. In each path, `{split}` stands for one of `splits`.
+
+    Args:
+        kind: What its labels are.
+        images: A folder. For `classes`, it has one folder for each class.
+        labels: A folder of masks, values or clean images; COCO's instances or captions; or VQA v2's annotations.
+        names: For masks and class folders, a JSON or text file with the name of each id or folder.
+        questions: VQA v2's questions.
+        subset: A text file that lists the images to use, by their names.
+        ignore: Values that mean "unlabelled".
+        splits: Those that it has. `test` scores the test split, or else the validation split.
+    """
+
+    kind: Literal["segments", "captions", "questions", "classes", "values", "restoration"]
+    images: str
+    labels: str | None = None
+    names: str | None = None
+    questions: str | None = None
+    subset: str | None = None
+    ignore: str | int | None = None
+    splits: list[Literal["train", "val", "test"]] = field(default_factory=lambda: ["train", "val"])
+
+
+class _Files:
+    def __init__(self, title: str, source: Source, root: Path, split: str) -> None:
+        self.title, self.source = title, source
+        given = {key: path for key in PATHS if (path := getattr(source, key)) is not None}
+        if len(source.splits) > 1 and not any(SPLIT in path for key, path in given.items() if key != "names"):
+            raise UserError(f"the set {title} would be scored on its training images. Put {SPLIT} in one of its paths.")
+        self.paths = {key: root / Path(path.replace(SPLIT, split)).expanduser() for key, path in given.items()}
+        if absent := [path for path in self.paths.values() if not path.exists()]:
+            hint = "" if root.exists() else f" For rendered rooms, run `unidense-pl render --named --out {root}`."
+            raise UserError(f"the set {title} needs {absent[0]}, which is not there.{hint}")
+        self.subset = None
+        if "subset" in self.paths:
+            with parsing(self["subset"]):
+                self.subset = {line.strip() for line in self["subset"].read_text("utf-8-sig").splitlines()}
+
+    def __getitem__(self, key: str) -> Path:
+        if key not in self.paths:
+            raise UserError(f"the set {self.title} holds {self.source.kind}, so it needs `{key}`.")
+        return self.paths[key]
+
+    def wanted(self, image: Path) -> bool:
+        return self.subset is None or image.stem in self.subset or image.name in self.subset
+
+    def pairs(self) -> tuple[list[Any], list[Any]]:
+        found: Any = find_pairs(self["images"].parent, self["images"], self["labels"])
+        rows = [row for row, image in enumerate(found.images) if self.wanted(image)]
+        return [found.images[row] for row in rows], [found.labels[row] for row in rows]
+
+    def described(self, texts: Mapping[Path, list[Text]]) -> tuple[list[Path], list[list[Text]]]:
+        images = sorted(filter(self.wanted, texts))
+        if absent := next((image for image in images if not image.is_file()), None):
+            raise UserError(f"{self['labels']} describes {absent}, which is not there. List the others as `subset`.")
+        return images, [texts[image] for image in images]
+
+
+def read_set(title: str, source: Source, root: Path, split: str) -> LabelledSet:
+    files = _Files(title, source, root, split)
+    found = READERS[source.kind](files)
+    if not len(found):
+        raise UserError(f"the set {title} has no labelled images for {split} in {files['images']}.")
+    return found
+
+
+def _segments(files: _Files) -> LabelledSet:
+    images, labels = files.pairs()
+    if not labels or isinstance(labels[0], Drawing):
+        classes: dict[int, str | None] = {key: plain(name) for key, name in labels[0].names.items()} if labels else {}
+    else:
+        with parsing(files["names"]):
+            classes = {int(key): name for key, name in read_names(files["names"]).items()}
+    classes |= {int(code[0]): None for code in parse_ignore(files.source.ignore) or () if code}
+    found = Segments(images, labels, classes)
+    for row in range(0, len(found), len(found) // SAMPLE + 1):
+        found.maps(row, (256, 256))
+    return found
+
+
+def _captions(files: _Files) -> LabelledSet:
+    texts = defaultdict(list)
+    with parsing(files["labels"]):
+        content = json.loads(files["labels"].read_bytes())
+        images = {image["id"]: files["images"] / image["file_name"].replace("\\", "/") for image in content["images"]}
+        for annotation in content["annotations"]:
+            if words := plain(annotation["caption"]).rstrip(". "):
+                texts[images[annotation["image_id"]]].append(Text(words))
+    return Captions(*files.described(texts))
+
+
+def _questions(files: _Files) -> LabelledSet:
+    """An image's id is the number that its name ends with."""
+    found = list_files(files["images"], IMAGE_SUFFIXES)
+    images = {int(digits[0]): image for image in found if (digits := re.search(r"\d+$", image.stem))}
+    with parsing(files["labels"]):
+        answers = {
+            entry["question_id"]: tuple(plain(given["answer"]) for given in entry["answers"])
+            for entry in json.loads(files["labels"].read_bytes())["annotations"]
+        }
+    texts = defaultdict(list)
+    with parsing(files["questions"]):
+        for entry in json.loads(files["questions"].read_bytes())["questions"]:
+            if not answers.get(entry["question_id"]):
+                raise ValueError(f"question {entry['question_id']} has no answer in {files['labels']}")
+            image = images.get(int(entry["image_id"]), files["images"] / f"{entry['image_id']}.jpg")
+            texts[image].append(Text(plain(entry["question"]), answers[entry["question_id"]]))
+    return Questions(*files.described(texts))
+
+
+def _classes(files: _Files) -> LabelledSet:
+    names, texts = read_names(files["names"]) if "names" in files.paths else None, {}
+    for image in list_files(files["images"], IMAGE_SUFFIXES):
+        folder, *inside = image.relative_to(files["images"]).parts
+        if not inside:
+            raise UserError(f"{image} is in no class's folder. Move it into one.")
+        if names is not None and folder not in names:
+            raise UserError(f"{files['names']} has no name for the folder {folder}.")
+        texts[image] = [Text(names[folder] if names else plain(folder))]
+    return Classified(*files.described(texts))
+
+
+def _values(files: _Files) -> LabelledSet:
+    images, labels = files.pairs()
+    if not images:
+        return LabelledSet(images)
+    sample = slice(None, None, len(images) // SAMPLE + 1)
+    support = read_support(Pairs(images[sample], labels[sample]), "values", parse_ignore(files.source.ignore))
+    return Measured(images, replace(support, images=images, labels=labels))
+
+
+READERS: dict[str, Any] = {
+    "segments": _segments,
+    "captions": _captions,
+    "questions": _questions,
+    "classes": _classes,
+    "values": _values,
+    "restoration": lambda files: Restored(*files.pairs()),
+}
