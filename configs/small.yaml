@@ -33,13 +33,14 @@ stages:
     model:
       init_args:
         lr: 2.0e-4
-        recipe:
-          router_lr: 1.0e-4
+        recipe: &recipe
+          router_lr: 3.0e-4
+          shift: 0.08  # as in jitter.yaml
+          mirror: true
     trainer:
       val_check_interval: 50
   test:
     model:
       init_args:
-        recipe:
-          router_lr: 1.0e-4
+        recipe: *recipe
         compare_without_checkpoint: true

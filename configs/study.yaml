@@ -6,9 +6,15 @@ data:
   val_episodes: 4
 stages:
   pretrain:
+    data:
+      batch_size: 2
     trainer:
       val_check_interval: 500
   meta:
+    model:
+      init_args:
+        recipe:
+          batch_size: 2
     trainer:
       val_check_interval: 200
   test:
@@ -18,5 +24,6 @@ stages:
     model:
       init_args:
         recipe:
+          batch_size: 5
           rest_scale: 0.0  # so that a gain over the head alone is the routers'
         compare_without_checkpoint: false

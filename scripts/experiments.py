@@ -11,6 +11,8 @@ from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 
+import yaml
+
 from unidense_pl.cli.configs import ablation_names, read_config
 from unidense_pl.reporting.comparison import error_of
 from unidense_pl.reporting.results import metric_of
@@ -34,17 +36,22 @@ def flags(rates: dict[str, float]) -> list[str]:
 
 
 @cache
-def validate(*options: str) -> tuple[float, dict]:
-    """The error on one support draw and the validation buildings, and the recipe that gave it."""
+def validate(*options: str) -> float:
+    """The error on one support draw and the validation buildings."""
     printed = run("test", *options, "--split", "val", "--data.draws", 1, capture=True)
     record = json.loads(Path(printed.rstrip("\n").rpartition(" are in ")[2], SCORES).read_bytes())
     rows = (row for row in record["summary"] if (row["method"], row["metric"]) == (UNIDENSE, metric_of(row["task"])))
-    return geometric_mean(error_of(row["task"], row["mean"]) for row in rows), record["recipe"]
+    return geometric_mean(error_of(row["task"], row["mean"]) for row in rows)
+
+
+@cache
+def recipe_of(*options: str) -> dict:
+    return yaml.safe_load(run("test", *options, "--print_config", capture=True))["model"]["init_args"]["recipe"]
 
 
 def choose_rate(options: list[str], given: dict[str, float]) -> dict[str, float]:
     """Walk downhill from the config's rate for what the method tunes."""
-    recipe = dict(validate(*options)[1])
+    recipe = dict(recipe_of(*options))
     name = next(name for name in ("router_lr", "rest_scale", "readout_lr") if recipe[name])
     if given:  # the rest's own rate stays as it was
         recipe["rest_scale"] *= recipe["readout_lr"] / given["readout_lr"]
@@ -54,7 +61,7 @@ def choose_rate(options: list[str], given: dict[str, float]) -> dict[str, float]
         return given | ({name: recipe[name] * FACTOR**power} if power else {})
 
     def error(power: int) -> float:
-        return validate(*options, *flags(rates(power)))[0]
+        return validate(*options, *flags(rates(power)))
 
     best = 0
     for move in (1, -1):

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from unidense_pl.adaptation.jitter import jittered
 from unidense_pl.adaptation.loop import Phase, bind, precast, tune
 from unidense_pl.adaptation.opening import Rest, opened
 from unidense_pl.adaptation.ridge import solve_readout
@@ -34,6 +35,8 @@ class Recipe:
         readout_lr: Rate of the task's last convolution.
         rest_scale: The rest of the network is tuned at this share of `readout_lr`. The VAE never is.
         rest: What that means: all its weights, its biases, or LoRA on its backbone's linear layers and experts.
+        shift: Each step moves each image by up to this share of its side, at most 0.5.
+        mirror: Each step mirrors half of the images.
     """
 
     steps: int = 30
@@ -42,10 +45,14 @@ class Recipe:
     readout_lr: float = 1e-4
     rest_scale: float = 0.0
     rest: Rest = "all"
+    shift: float = 0.0
+    mirror: bool = False
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or min(self.steps, self.router_lr, self.readout_lr, self.rest_scale) < 0:
             raise UserError(f"steps and rates cannot be negative, and a batch needs an image: {self}")
+        if not 0 <= self.shift <= 0.5:
+            raise UserError(f"the recipe's shift is {self.shift}, and must be from 0 to 0.5.")
 
     def phases(self) -> list[Phase]:
         rates = {"routers": self.router_lr, "readout": self.readout_lr, "network": self.rest_scale * self.readout_lr}
@@ -113,19 +120,28 @@ def learn_task(
     model.embedding = embed(meta, task, images, labels, most)
     quick = model if recipe.rest_scale else model.on(precast(network))
     inputs = quick.network.encode(images, most)
-    if not recipe.rest_scale and len(images) < recipe.steps * recipe.batch_size:  # each image comes again
+    still = not (recipe.shift or recipe.mirror)
+    if still and not recipe.rest_scale and len(images) < recipe.steps * recipe.batch_size:  # each image comes again
         inputs = quick.network.start(inputs, most)
 
     bar = partial(progress, disable=not verbose)
     solve_readout(model.readout, task, bar(_examples(quick, inputs, labels, most), "solving", len(images)))
 
-    def loss(twin: TaskModel, part: tuple[Tensor, int]) -> Tensor:
-        rows, batch_size = part
-        return task.loss(twin(inputs.take(rows))[0], labels[rows]).sum() / batch_size
+    generator = torch.Generator().manual_seed(seed)
 
-    with bar(_batches(len(images), recipe.batch_size, seed), "tuning", recipe.steps) as batches:
-        parts = ([(rows, len(batch)) for rows in batch.split(most)] for batch in batches)
-        return Adapted(model, tune(quick, parts, loss, recipe.phases()))
+    def parts(rows: Tensor) -> list[tuple[Inputs, Tensor, int]]:
+        if still:
+            return [(inputs.take(part), labels[part], len(rows)) for part in rows.split(most)]
+        moved, truths = jittered(task, images[rows], labels[rows], recipe.shift, recipe.mirror, generator)
+        pairs = zip(moved.split(most), truths.split(most), strict=True)
+        return [(quick.network.encode(part), truth, len(rows)) for part, truth in pairs]
+
+    def loss(twin: TaskModel, part: tuple[Inputs, Tensor, int]) -> Tensor:
+        shown, truth, batch_size = part
+        return task.loss(twin(shown)[0], truth).sum() / batch_size
+
+    with bar(_batches(len(images), recipe.batch_size, generator), "tuning", recipe.steps) as batches:
+        return Adapted(model, tune(quick, map(parts, batches), loss, recipe.phases()))
 
 
 def _examples(model: TaskModel, inputs: Inputs, labels: Tensor, batch_size: int) -> Iterator[tuple[Features, Tensor]]:
@@ -135,8 +151,7 @@ def _examples(model: TaskModel, inputs: Inputs, labels: Tensor, batch_size: int)
         yield from zip(features.chunk(len(features.fine)), labels[rows].split(1), strict=True)
 
 
-def _batches(count: int, batch_size: int, seed: int) -> Iterator[Tensor]:
+def _batches(count: int, batch_size: int, generator: torch.Generator) -> Iterator[Tensor]:
     """Endless passes over the support set, each in a new order and in batches of nearly equal size."""
-    generator = torch.Generator().manual_seed(seed)
     while True:
         yield from torch.randperm(count, generator=generator).tensor_split(-(-count // batch_size))

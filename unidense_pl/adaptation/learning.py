@@ -101,7 +101,7 @@ def _fit(support: Support, base: Base, plan: Plan, flip: bool, seed: int, verbos
     label_size = 2 * plan.coarse[0], 2 * plan.coarse[1]
     pairs = background_map(lambda n: (support.image(n, plan.size), support.label(n, label_size)), range(len(support)))
     with best_precision(device):
-        viewer = Viewer(_routed(support, base, seed, verbose), plan).eval()
+        viewer = Viewer(_routed(support, base, flip, seed, verbose), plan).eval()
         ridge = Ridge(viewer.model.readout, task, RIDGE_FOLDS)
         kept: dict[int, tuple[int, list[Features]]] = {}  # evenly spread over the set
         for index, (image, label) in enumerate(progress(pairs, "looking", len(support), disable=not verbose)):
@@ -120,7 +120,7 @@ def _fit(support: Support, base: Base, plan: Plan, flip: bool, seed: int, verbos
     return Predictor(viewer, base.identity, support.encoding, support.white, support.ignore)
 
 
-def _routed(support: Support, base: Base, seed: int, verbose: bool) -> TaskModel:
+def _routed(support: Support, base: Base, flip: bool, seed: int, verbose: bool) -> TaskModel:
     """With a checkpoint, the task's embedding and routers. They are learned on small images, and serve any size."""
     device, task = best_device(), support.encoding.task
     if base.meta is None:
@@ -130,7 +130,8 @@ def _routed(support: Support, base: Base, seed: int, verbose: bool) -> TaskModel
         torch.cat([read(index, size) for index in range(len(support))]).to(device)
         for read in (support.image, support.label)
     )
-    recipe = replace(base.recipe, batch_size=min(10, max(1, round(STEP_PIXELS / (size[0] * size[1])))))
+    batch_size = min(10, max(1, round(STEP_PIXELS / (size[0] * size[1]))))
+    recipe = replace(base.recipe, batch_size=batch_size, mirror=base.recipe.mirror and flip)
     network, meta = base.network.to(device), base.meta.to(device)
     return learn_task(network, meta, task, images, labels, recipe, seed, verbose=verbose).model()
 

@@ -25,6 +25,8 @@ UNRECORDED = {
     "model.conditioned": True,
     "model.routers": "meta",
     "model.recipe.rest": "all",
+    "model.recipe.shift": 0.0,
+    "model.recipe.mirror": False,
 }
 
 

@@ -82,7 +82,8 @@ class Segments(LabelledSet):
 
     def without(self, held_out: Vocabulary) -> Self:
         return replace(
-            self, classes={k: None if not name or name in held_out else name for k, name in self.classes.items()}
+            self,
+            classes={k: None if not name or held_out.mentioned(name) else name for k, name in self.classes.items()},
         )
 
     def _ids(self, row: int) -> Array:

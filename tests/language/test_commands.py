@@ -1,0 +1,152 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import changed, cli, finish, refusal, spawn, weights
+from lightning.pytorch import Callback
+from PIL import Image
+
+from unidense_pl.checkpoints import HEADER, read_checkpoint, write_checkpoint
+from unidense_pl.language.encoders import TextEncoder
+
+pytestmark = pytest.mark.xdist_group("language")
+SETS = ["pairs", "objects", "classes", "captions", "questions", "depth", "denoising"]
+
+
+class StopAtFive(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step == 5
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def eager(boosted, tmp_path_factory):
+    """A checkpoint whose names fit about half of all pixels."""
+    content, path = read_checkpoint(boosted / "final.ckpt"), tmp_path_factory.mktemp("eager") / "eager.ckpt"
+    content["state_dict"]["network.alignment.threshold"] = torch.tensor(0.0)
+    content["state_dict"]["network.alignment.image.bias"] = torch.zeros(512)
+    content["state_dict"]["network.alignment.image.weight"] = torch.randn(512, 32, generator=torch.manual_seed(0))
+    write_checkpoint(path, content)
+    return path
+
+
+def test_tasks_take_turns_and_a_stopped_run_resumes_to_the_same_bytes(boost, boosted, tmp_path):
+    assert [list(line)[3] for line in logged(boosted)[:14]] == [f"train/loss/{title}" for title in SETS] * 2
+    with pytest.raises(SystemExit, match="143"):
+        cli("fit", *boost, "--runs", tmp_path, f"--trainer.callbacks={__name__}.StopAtFive")
+    cli("fit", *boost, "--runs", tmp_path)
+    assert not changed(weights(boosted / "final.ckpt"), weights(tmp_path / "boost/uniboost/final.ckpt"))
+    assert "data checksums" in refusal("fit", *boost, "--runs", tmp_path, "--data.only", "[pairs]")
+
+
+def test_frozen_encoders_stay_as_they_were_in_bf16(boost, encoders, tmp_path):
+    frozen = "--model.image_lr=0", "--model.text_lr=0", "--trainer.precision=bf16-mixed", "--trainer.max_steps=7"
+    cli("fit", *boost, *frozen, "--runs", tmp_path, "--data.held_out", "[chair, red bed]")
+    saved = read_checkpoint(tmp_path / "boost/uniboost/final.ckpt")
+    before = TextEncoder(encoders["t5"]).state_dict()
+    assert not changed(before, {name: saved["state_dict"][f"network.text.{name}"] for name in before})
+    assert not any("chair" in name or name == "red bed" for name in saved[HEADER]["names"])
+    assert "chair" not in saved[HEADER]["architecture"]["answers"]
+
+
+@pytest.mark.slow
+def test_two_ranks_train_every_task(boost, boosted, tmp_path):
+    finish(spawn("fit", *boost, "--runs", tmp_path, "--trainer.strategy=ddp", "--trainer.devices=2"))
+    two, one = logged(tmp_path / "boost/uniboost"), logged(boosted)
+    assert [list(line) for line in two] == [list(line) for line in one]
+    assert two[-1]["val/loss"] == pytest.approx(one[-1]["val/loss"], rel=0.1)  # batch norm sees other batches
+
+
+def test_scores_agree_with_the_masks_that_segment_writes(boost, eager, named, tmp_path):
+    cli("test", *boost, "--checkpoint", eager, "--runs", tmp_path)
+    (path,) = tmp_path.rglob("test-*.json")
+    results = json.loads(path.read_text())["results"]
+    assert list(results) == SETS and "mIoU of 3 unseen names" in results["pairs"]["scores"]
+
+    cli("segment", eager, named / "test/images", "--classes", "floor", "--out", tmp_path / "out")
+    found, truth = (
+        np.stack([Image.open(file) for file in sorted(folder.glob("*.png"))])
+        for folder in (tmp_path / "out", named / "test/masks")
+    )
+    overlap = ((found == 1) & (truth == 2)).sum() / ((found == 1) | (truth == 2)).sum()
+    assert 0.02 < overlap == pytest.approx(results["objects"]["scores"]["IoU of floor (seen)"]["model"], abs=0.02)
+    assert "did not hold out" in refusal("test", *boost, "--checkpoint", eager, "--fold", "coco-1")
+
+
+def test_segment_encodes_names_once_and_leaves_the_rest_background(eager, named, tmp_path, monkeypatch, capsys):
+    images, calls, encode = tmp_path / "images", [], TextEncoder.forward
+    shutil.copytree(named / "test/images", images)
+    Image.open(next(images.iterdir())).resize((70, 45)).save(images / "wide.jpg")
+    (images / "broken.png").write_text("no image")
+    monkeypatch.setattr(TextEncoder, "forward", lambda self, texts: calls.append(texts) or encode(self, texts))
+
+    def masks(names):
+        assert "broken.png" in refusal("segment", eager, images, "--classes", names, "--out", tmp_path / names)
+        return np.asarray(Image.open(tmp_path / names / "wide.png"))
+
+    both, wall, floor = masks("Wall, floor"), masks("wall"), masks("floor")
+    assert calls == [["wall", "floor"], ["wall"], ["floor"]] and "2 floor (#" in capsys.readouterr().out
+    assert both.shape == (45, 70) and 0 < (both == 0).mean() < 1
+    assert ((both == 0) == (wall + floor == 0)).mean() > 0.98
+
+
+@pytest.mark.parametrize("options", [[], ["--question", "What is on the left"], ["--classes", "bed,lamp"]])
+def test_describe_prints_a_line_for_each_image(options, boosted, named, capsys):
+    cli("describe", boosted / "final.ckpt", named / "train/images", *options)
+    paths, texts = zip(*(line.split("\t") for line in capsys.readouterr().out.splitlines()), strict=True)
+    assert list(paths) == sorted(map(str, (named / "train/images").iterdir()))
+    answers = read_checkpoint(boosted / "final.ckpt")[HEADER]["architecture"]["answers"]
+    assert not options or set(texts) <= set(answers if "--question" in options else ["bed", "lamp"])
+
+
+@pytest.mark.parametrize(
+    ("classes", "cause"),
+    [
+        ("", "name 1 of --classes is empty"),
+        ("bed,,wall", "name 2 of --classes is empty"),
+        ("bed, Bed", "'bed' twice"),
+        ("bed,椅子", "lacks letters of '椅子'"),
+        ("bed,background", "whatever no name fits"),
+        ("bed " * 70, "too long"),
+        (",".join(map(str, range(256))), "at most 255"),
+    ],
+)
+def test_names_that_cannot_work_get_one_message(classes, cause, boosted, named, tmp_path):
+    arguments = boosted / "final.ckpt", named / "test/images", "--classes", classes, "--out", tmp_path / "out"
+    assert cause in refusal("segment", *arguments) and not (tmp_path / "out").exists()
+
+
+def test_other_mistakes_get_one_message(boost, boosted, named, tmp_path):
+    images = named / "test/images"
+    assert "render --named" in refusal("fit", *boost, "--data.root", tmp_path / "none", "--runs", tmp_path)
+    assert "unidense-pl fit" in refusal("test", *boost, "--runs", tmp_path)
+    assert "as a text encoder" in refusal("fit", *boost, "--model.text_encoder", tmp_path, "--runs", tmp_path)
+    assert "is empty" in refusal("describe", boosted / "final.ckpt", images, "--question", " ")
+    assert "UniBoost checkpoint" in refusal("test", "--checkpoint", boosted / "final.ckpt")
+    cli("fit", *boost, "--data.only", "[pairs]", "--trainer.max_steps=1", "--runs", tmp_path)
+    assert "not trained for captioning" in refusal("describe", tmp_path / "boost/uniboost/final.ckpt", images)
+
+
+def test_unidense_does_without_the_extra_and_uniboost_names_it():
+    program = """
+import sys
+
+import unidense_pl.adaptation.learning, unidense_pl.cli.dispatch
+from unidense_pl.cli.main import main
+sys.modules["transformers"] = None  # only now, since torchmetrics imports it wherever it is installed
+assert not any("language" in name for name in sys.modules if name.startswith("unidense_pl"))
+for arguments in (["describe", "a", "b"], ["fit", "--config", "uniboost.yaml"]):
+    try:
+        main(arguments)
+    except SystemExit as stop:
+        print(stop.code)
+"""
+    lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert len(lines) == 2 and all('pip install ".[language]"' in line for line in lines)
