@@ -48,12 +48,20 @@ def test_tasks_take_turns_and_a_stopped_run_resumes_to_the_same_bytes(boost, boo
 
 def test_frozen_encoders_stay_as_they_were_in_bf16(boost, encoders, tmp_path):
     frozen = "--model.image_lr=0", "--model.text_lr=0", "--trainer.precision=bf16-mixed", "--trainer.max_steps=7"
-    cli("fit", *boost, *frozen, "--runs", tmp_path, "--data.held_out", "[chair, red bed]")
+    cli("fit", *boost, *frozen, "--runs", tmp_path, "--data.held_out", "[chair]")
     saved = read_checkpoint(tmp_path / "boost/uniboost/final.ckpt")
     before = TextEncoder(encoders["t5"]).state_dict()
     assert not changed(before, {name: saved["state_dict"][f"network.text.{name}"] for name in before})
-    assert not any("chair" in name or name == "red bed" for name in saved[HEADER]["names"])
+    assert not any("chair" in name for name in saved[HEADER]["names"])
     assert "chair" not in saved[HEADER]["architecture"]["answers"]
+
+
+def test_an_overlays_sets_inherit_nothing_and_need_no_validation(boost, tmp_path):
+    (tmp_path / "own.yaml").write_text(
+        "data: {sets: {objects: {kind: classes, images: train/classes, splits: [train]}}}"
+    )
+    cli("fit", *boost, "--config", tmp_path / "own.yaml", "--trainer.max_steps=2", "--runs", tmp_path)
+    assert read_checkpoint(tmp_path / "boost/uniboost/final.ckpt")[HEADER]["tasks"] == ["classification"]
 
 
 @pytest.mark.slow
@@ -68,7 +76,7 @@ def test_scores_agree_with_the_masks_that_segment_writes(boost, eager, named, tm
     cli("test", *boost, "--checkpoint", eager, "--runs", tmp_path)
     (path,) = tmp_path.rglob("test-*.json")
     results = json.loads(path.read_text())["results"]
-    assert list(results) == SETS and "mIoU of 3 unseen names" in results["pairs"]["scores"]
+    assert list(results) == SETS and "IoU of red chair (unseen)" in results["pairs"]["scores"]
 
     cli("segment", eager, named / "test/images", "--classes", "floor", "--out", tmp_path / "out")
     found, truth = (

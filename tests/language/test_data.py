@@ -40,7 +40,7 @@ def test_folds_are_those_of_the_literature():
 
 def test_a_name_is_mentioned_in_any_spelling_and_only_as_a_word():
     held_out = Vocabulary(["Couch", "person", "bus"])
-    assert all(map(held_out.mentioned, ["two sofas", "people", "a person's hat", "red buses", "couches"]))
+    assert all(map(held_out.mentioned, ["two sofas", "people", "a woman", "a person's hat", "red buses", "couches"]))
     assert not any(map(held_out.mentioned, ["a busy street", "personal"])) and not Vocabulary([]).mentioned("a")
     assert "sofa, lounge" in held_out and "bus stop" not in held_out
 
@@ -56,6 +56,7 @@ def test_names_as_people_type_them(text):
         ("a.json", '["Wall", "tv_stand"]'),
         ("a.json", '\ufeff{"1": "tv stand", "0": "wall"}'),
         ("a.txt", "\ufeffwall\r\ntv stand \r\n\r\n"),
+        ("a.txt", "Idx\tRatio\tName\n0\t0.15\twall\n1\t0.01\ttv stand\n"),
         ("a.txt", "1: tv stand\n0\twall"),
     ],
 )
@@ -95,7 +96,7 @@ def voc(tmp_path):
 def test_a_fold_leaves_no_held_out_name_or_pixel(voc, tmp_path):
     data = UniBoostData({"voc": voc}, str(tmp_path), fold="pascal-0")
     for source, count in ((data.train_sets["voc"], 2), (data.val_sets["voc"], 1)):
-        assert len(source) == count and sorted(VOC.split()[6:]) == source.names
+        assert len(source) == count and source.names == ["sofa"]
         expected = torch.tensor([[torch.nan, source.names.index("sofa")], [torch.nan, -1]])
         torch.testing.assert_close(source.maps(0, (2, 2))[0, 0], expected, equal_nan=True)
     tested = data.test_sets({})["voc"]
@@ -158,6 +159,30 @@ def test_an_id_without_a_name_and_a_set_without_splits_are_refused(voc, tmp_path
     voc.subset = "train.txt"
     with pytest.raises(UserError, match="scored on its training images"):
         read_set("voc", voc, tmp_path, "train")
+
+
+def test_changed_labels_change_the_checksum_and_a_mistyped_held_out_name_is_refused(voc, tmp_path):
+    def checksum(**options):
+        return UniBoostData({"voc": voc}, str(tmp_path), **options).checksums()["voc"]
+
+    found = [checksum(), checksum(held_out=["Couch"])]
+    (tmp_path / "names.txt").write_text("3 sofa\n18 bird")
+    found.append(checksum())
+    save(tmp_path / "SegmentationClass/a.png", np.full((40, 40), 3))
+    assert len({*found, checksum()}) == 4
+    with pytest.raises(UserError, match="'sopha', which no training label names"):
+        checksum(held_out=["sopha"])
+    save(tmp_path / "SegmentationClass/a.png", np.full((40, 20), 3))
+    with pytest.raises(UserError, match="same shape"):
+        checksum()
+
+
+def test_a_large_noisy_image_keeps_its_noise(tmp_path):
+    save(tmp_path / "noisy/a.png", np.random.default_rng(0).normal(128, 20, (300, 400)))
+    save(tmp_path / "clean/a.png", np.full((300, 400), 128))
+    source = read_set("", Source("restoration", "noisy", "clean", splits=["train"]), tmp_path, "train")
+    batch = read_batch({"": source}, 32, Draw("", [0], [0]))
+    assert 255 * (batch.images - batch.maps).std() == pytest.approx(20, rel=0.1)
 
 
 def test_named_rooms_have_distractors_and_keep_new_pairs_out_of_training(named):

@@ -35,6 +35,12 @@ def test_a_network_is_rebuilt_from_its_arguments_alone(image, text, encoders):
     assert one.shape == (1, 2, 24, 20) and torch.equal(one, other) and not torch.equal(one[:, 0], one[:, 1])
 
 
+def test_a_checkpoint_cannot_name_a_kernel_to_fetch(encoders):
+    blueprint = ImageEncoder(encoders["mae"]).blueprint
+    blueprint["config"]["attn_implementation"] = "no such thing"
+    assert ImageEncoder("nowhere", blueprint).model.config._attn_implementation in ("sdpa", "eager")
+
+
 def test_a_text_does_not_depend_on_its_neighbours_or_a_word_on_later_ones(network):
     texts, cells = ["what is it?", "what colour is the large refrigerator?"], torch.randn(2, 32, 4, 4)
     torch.testing.assert_close(network.embed(texts)[:1], network.embed(texts[:1]))

@@ -42,6 +42,8 @@ def run_stage(command: str, arguments: list[str]) -> None:
         from unidense_pl.cli.language import UniBoostCLI
 
         runner = UniBoostCLI
+        for config in [config for config in configs if "sets" in config.get("data", {})][:-1]:
+            del config["data"]["sets"]  # or a later set would inherit the settings of an earlier one of its name
     module_class = _module_class(command, configs, runner.models)
     if len(variants := [config["variant"] for config in configs if "variant" in config]) > 1:
         raise UserError(

@@ -92,12 +92,7 @@ def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None) -> S
     samples, shapes, brightest = [], [], []
     for image, source in zip(pairs.images, pairs.labels, strict=True):
         pixels, label = read_image(image), _read(source)
-        height, width = label.pixels.shape[:2]
-        if abs(pixels.shape[1] * height - pixels.shape[0] * width) > max(*pixels.shape[:2], height, width):
-            raise UserError(
-                f"{name_of(image)} is {pixels.shape[1]} x {pixels.shape[0]} and its label {label.name} is "
-                f"{width} x {height}. Give both the same shape and orientation."
-            )
+        check_shapes(image, pixels.shape, label.name, label.pixels.shape)
         samples.append(_sample(label, min(SAMPLE_PIXELS, ALL_SAMPLE_PIXELS // len(pairs.images))))
         shapes.append(pixels.shape[:2])
         if pixels.dtype == np.uint16:
@@ -117,6 +112,16 @@ def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None) -> S
     return Support(
         pairs.images, pairs.labels, form, encoding, ignore, ignored, white, shape, float(unlabelled), float(zeros)
     )
+
+
+def check_shapes(image: Picture, shape: Sequence[int], label: str, label_shape: Sequence[int]) -> None:
+    """A label may have another size than its image, but not other proportions."""
+    height, width = label_shape[:2]
+    if abs(shape[1] * height - shape[0] * width) > max(*shape[:2], height, width):
+        raise UserError(
+            f"{name_of(image)} is {shape[1]} x {shape[0]} and its label {label} is "
+            f"{width} x {height}. Give both the same shape and orientation."
+        )
 
 
 def _read(source: Picture | Drawing) -> Label:

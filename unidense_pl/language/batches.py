@@ -10,8 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unidense_pl.data.episodes import epoch_order, seeded
-from unidense_pl.data.images import read_image
-from unidense_pl.data.support import image_tensor
 from unidense_pl.language.sets import LabelledSet, Text
 
 SCALES = 0.8, 1.2
@@ -57,17 +55,16 @@ class Turns:
 def read_batch(sets: Mapping[str, LabelledSet], size: int, draw: Draw) -> Batch:
     source, images, maps, texts, owners = sets[draw.title], [], [], [], []
     for place, row in enumerate(draw.rows):
-        own, side, corner = list(source.texts(row)), size, [0, 0]
+        own, side, corner = list(source.texts(row)), size, [0.5, 0.5]
         if draw.seeds is not None:
             rng = np.random.default_rng(draw.seeds[place])
             own = [own[index] for index in rng.permutation(len(own))[:TEXTS_OF_AN_IMAGE]]
-            if draw.cropped:
-                side = round(size * rng.uniform(*SCALES))
-                corner = [round(share * (size - side)) for share in rng.random(2)]
-        left, top = corner
+            side, corner = round(size * rng.uniform(*SCALES)) if draw.cropped else size, rng.random(2).tolist()
+        image, labels = source.read(row, side, size, corner)
+        left, top = (round(share * (size - side)) for share in corner)
         margins = left, size - side - left, top, size - side - top  # negative ones crop
-        images.append(F.pad(image_tensor(read_image(source.images[row]), (side, side), None), margins, value=0.5))
-        if (labels := source.maps(row, (side, side))) is not None:
+        images.append(F.pad(image, margins, value=0.5))
+        if labels is not None:
             maps.append(F.pad(labels, margins, value=math.nan))
         texts += own
         owners += [place] * len(own)

@@ -62,7 +62,8 @@ class UniBoostData(StreamedData):
         if unknown := set(only or ()) - set(sets):
             raise UserError(f"data.only names {min(unknown)}, which is not among the sets: {', '.join(sets)}.")
         self.sources = {title: source for title, source in sets.items() if not only or title in only}
-        self.root, self.fold, self.held_out = Path(root).expanduser(), fold, [*fold_names(fold), *(held_out or ())]
+        self.root, self.fold, self.named = Path(root).expanduser(), fold, held_out or []
+        self.held_out = [*fold_names(fold), *self.named]
         self.size, self.batch_size, self.seed = size, batch_size, seed
         self.least_images, self.val_images = least_images, val_images
 
@@ -93,9 +94,9 @@ class UniBoostData(StreamedData):
         return _on_scales({title: self._read(title, min(own)) for title, own in splits.items() if own}, scales)
 
     def checksums(self) -> dict[str, int]:
-        """Of the names, texts and image names that training takes."""
+        """Of the images' names and the labels that training takes."""
         return {
-            title: zlib.crc32(ascii([own.names, [(p.name, own.texts(n)) for n, p in enumerate(own.images)]]).encode())
+            title: zlib.crc32(ascii([[image.name for image in own.images], own.fingerprint()]).encode())
             for title, own in self.train_sets.items()
         }
 
@@ -126,12 +127,14 @@ class UniBoostData(StreamedData):
         return read_set(title, self.sources[title], self.root, split)
 
     def _withheld(self, split: str) -> dict[str, LabelledSet]:
-        held_out, found = Vocabulary(self.held_out), {}
-        for title, source in self.sources.items():
-            if split in source.splits:
-                own = found[title] = self._read(title, split).without(held_out)
-                if not len(own) or (isinstance(own, Segments) and not own.names):
-                    raise UserError(f"the set {title} has no {split} labels other than those that are held out.")
+        whole = {title: self._read(title, split) for title, source in self.sources.items() if split in source.splits}
+        for name in self.named if split == "train" else ():
+            if not any(own.mentions(Vocabulary([name])) for own in whole.values()):
+                raise UserError(f"data.held_out has {name!r}, which no training label names. Check its spelling.")
+        found = {title: own.without(Vocabulary(self.held_out)) for title, own in whole.items()}
+        for title, own in found.items():
+            if not len(own) or (isinstance(own, Segments) and not own.names):
+                raise UserError(f"the set {title} has no {split} labels other than those that are held out.")
         return found
 
 

@@ -46,7 +46,17 @@ def _pretrained(auto: Any, source: str, tower: str) -> Any:
 
 def _shell(auto: Any, config: dict[str, Any]) -> Any:
     with no_init_weights():
-        return auto.from_config(transformers.AutoConfig.for_model(**config), trust_remote_code=False)
+        return auto.from_config(transformers.AutoConfig.for_model(**_inert(config)), trust_remote_code=False)
+
+
+def _inert(config: Any) -> Any:
+    """Without the settings through which a checkpoint could have code or kernels fetched."""
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("model_type")).startswith("timm"):
+        raise ValueError("it wraps a timm model")
+    fetching = "_implementation", "auto_map", "_name_or_path"
+    return {key: _inert(value) for key, value in config.items() if not any(word in str(key) for word in fetching)}
 
 
 class ImageEncoder(nn.Module):
@@ -59,7 +69,7 @@ class ImageEncoder(nn.Module):
                 self.model = _pretrained(transformers.AutoModel, source, "vision_config")
                 processor, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
                 blueprint = {key: processor.get(f"image_{key}", [0.5] * 3) for key in ("mean", "std")}
-                blueprint["config"] = _plain(self.model.config)
+                blueprint["config"] = _inert(self.model.config.to_dict())
             else:
                 self.model = _shell(transformers.AutoModel, blueprint["config"])
             self.blueprint = blueprint
@@ -90,7 +100,7 @@ class TextEncoder(nn.Module):
                 self.model = _pretrained(transformers.AutoModelForTextEncoding, source, "text_config")
                 words: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
                 blueprint = {
-                    "config": _plain(self.model.config),
+                    "config": _inert(self.model.config.to_dict()),
                     "tokenizer": words.backend_tokenizer.to_str(),
                     "end": words.sep_token_id if words.eos_token_id is None else words.eos_token_id,
                     "unknown": words.unk_token_id,
@@ -131,7 +141,3 @@ class TextEncoder(nn.Module):
                 )
             if len(pieces) >= MAX_TOKENS - 2:
                 raise UserError(f"{text[:40]!r}... is too long: the limit is about {MAX_TOKENS // 2} words.")
-
-
-def _plain(config: Any) -> dict[str, Any]:
-    return {key: value for key, value in config.to_dict().items() if not key.startswith("_") and key != "auto_map"}

@@ -30,8 +30,12 @@ def loss_of(network: UniBoost, source: LabelledSet, batch: Batch, levels: Levels
         return F.cross_entropy(network.spell(following[kept], network.piece_table()), pieces[kept])
     if isinstance(source, Questions):
         logits = network.answer(levels[FUSED][batch.owners], network.text(words))
-        credits = [text.credit() for text in batch.texts]
-        targets = logits.new_tensor([[own.get(answer, 0) for answer in network.answers] for own in credits])
+        targets, places = torch.zeros(logits.shape), {answer: place for place, answer in enumerate(network.answers)}
+        for row, text in enumerate(batch.texts):
+            for answer, credit in text.credit().items():
+                if answer in places:
+                    targets[row, places[answer]] = credit
+        targets = targets.to(logits.device)
         return F.cross_entropy(logits, targets / targets.sum(1, keepdim=True).clamp_min(1))
     assert batch.maps is not None
     return VALUE_WEIGHT * Values(batch.maps.shape[1]).loss(values_of(network, source, batch, levels), batch.maps).mean()

@@ -12,6 +12,7 @@ from unidense_pl.errors import UserError
 from unidense_pl.language.batches import Batch
 from unidense_pl.language.data import UniBoostData
 from unidense_pl.language.losses import loss_of, values_of
+from unidense_pl.language.neck import HEAD_WIDTH
 from unidense_pl.language.network import STAGE, Levels, UniBoost
 from unidense_pl.language.sets import NO_CLASS, LabelledSet, Measured, Questions, Restored, Segments
 from unidense_pl.models.backbone import resize
@@ -52,6 +53,8 @@ class UniBoostModule(TrainingModule):
         weight_decay: float = 0.05,
     ) -> None:
         super().__init__()
+        if width is not None and (not width or width % HEAD_WIDTH):
+            raise UserError(f"model.width is {width}, and must be a multiple of {HEAD_WIDTH}.")
         self.architecture = image_encoder, text_encoder, width, fusion_depth
         self.lr, self.own_rates = lr, {"network.image.": image_lr, "network.text.": text_lr}
         self.warmup, self.weight_decay = warmup, weight_decay
@@ -86,6 +89,8 @@ class UniBoostModule(TrainingModule):
         if self.data.size < 3 * self.network.image.stride:
             raise UserError(f"data.size must be at least {3 * self.network.image.stride} for this image encoder.")
         super().setup(stage)
+        if not self.data.val_sets:
+            self.trainer.limit_val_batches = 0
         for prefix, rate in self.own_rates.items():
             if not rate:
                 self.get_submodule(prefix.rstrip(".")).requires_grad_(False).eval()

@@ -21,19 +21,30 @@ frisbee,skis,snowboard,sports ball,kite,baseball bat,baseball glove,skateboard,s
 wine glass,cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake,chair,couch,
 potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,keyboard,cell phone,microwave,oven,toaster,sink,
 refrigerator,book,clock,vase,scissors,teddy bear,hair drier,toothbrush"""
-SPELLINGS = {
-    "aeroplane": "airplane",
-    "diningtable": "dining table",
-    "motorbike": "motorcycle",
-    "pottedplant": "potted plant",
-    "sofa": "couch",
-    "tvmonitor": "tv",
-    "tv/monitor": "tv",
-    "tv monitor": "tv",
-    "television": "tv",
-    "people": "person",
-    "knives": "knife",
-    "mice": "mouse",
+RUN_TOGETHER = {"diningtable": "dining table", "pottedplant": "potted plant", "tvmonitor": "tv", "tv/monitor": "tv"}
+SPELLINGS = RUN_TOGETHER | {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tv monitor": "tv"}
+# What captions and questions call a class. Its kinds, such as breeds of dog, are beyond a list.
+OTHER_WORDS = {
+    "airplane": "plane,jet,aircraft,airliner",
+    "bicycle": "bike",
+    "boat": "ship,sailboat",
+    "cat": "kitten,kitty",
+    "cell phone": "phone,cellphone,smartphone",
+    "cow": "cattle,bull,calf",
+    "dining table": "table",
+    "dog": "puppy,puppies",
+    "donut": "doughnut",
+    "hot dog": "hotdog",
+    "knife": "knives",
+    "motorcycle": "bike",
+    "mouse": "mice",
+    "person": "people,man,men,woman,women,boy,girl,child,children,kid,guy,lady,ladies",
+    "potted plant": "plant",
+    "refrigerator": "fridge",
+    "sheep": "lamb",
+    "skis": "ski",
+    "sports ball": "ball",
+    "tv": "television",
 }
 
 
@@ -63,10 +74,11 @@ def read_names(path: Path) -> dict[str, str]:
             listed = json.loads(text)
         else:
             listed = [line.strip() for line in text.strip().splitlines()]
-            if all(numbered := [NUMBERED.fullmatch(line) for line in listed]):
-                listed = {match[1]: match[2] for match in numbered if match}
+            numbered = list(map(NUMBERED.fullmatch, listed))
+            if any(numbered) and all(numbered[1:]):  # perhaps under a heading, and with columns in between
+                listed = {match[1]: match[2].split("\t")[-1] for match in numbered if match}
         entries = enumerate(listed) if isinstance(listed, list) else listed.items()
-        names = {str(key): plain(name) for key, name in entries}
+        names = {str(key): RUN_TOGETHER.get(plain(name), plain(name)) for key, name in entries}
     if blank := [key for key, name in names.items() if not name]:
         raise UserError(f"{path} has an empty name for {blank[0]}. Name it, as `{BACKGROUND}` if it is no class.")
     return names
@@ -87,7 +99,8 @@ class Vocabulary:
     def __init__(self, names: Iterable[str]) -> None:
         self.names = {SPELLINGS.get(name, name) for name in map(plain, names)}
         self.names |= {spelling for spelling, name in SPELLINGS.items() if name in self.names}
-        self.pattern = re.compile(rf"\b({'|'.join(map(re.escape, self.names))})(e?s)?\b")
+        words = self.names.union(*(OTHER_WORDS[name].split(",") for name in self.names & OTHER_WORDS.keys()))
+        self.pattern = re.compile(rf"\b({'|'.join(map(re.escape, words))})(e?s)?\b")
 
     def __contains__(self, name: str) -> bool:
         """ADE20K and ImageNet list a class's synonyms with commas."""

@@ -16,6 +16,7 @@ from unidense_pl.models.backbone import resize
 
 EMBEDDING, TEMPERATURE, COLDEST = 512, 0.07, 0.01
 FINEST = 4  # cells of the first level along a patch's side
+HEAD_WIDTH = 32
 PLACES = 8  # a side of the fusion's learned map of positions
 
 
@@ -71,7 +72,7 @@ class Fusion(nn.Module):
         super().__init__()
         self.cells = nn.Parameter(0.2 * torch.randn(1, width, PLACES, PLACES))
         self.places = nn.Parameter(0.2 * torch.randn(1 + MAX_TOKENS, width))
-        self.blocks = nn.ModuleList(Block(width, max(1, width // 32), qkv_bias=True) for _ in range(depth))
+        self.blocks = nn.ModuleList(Block(width, width // HEAD_WIDTH, qkv_bias=True) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
 
     def forward(self, features: Tensor, text: Tensor, kept: Tensor | None) -> Tensor:

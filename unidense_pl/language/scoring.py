@@ -73,7 +73,7 @@ def _segmentation(network: UniBoost, names: list[str], header: Mapping[str, Any]
     for place, metrics in sorted(overlaps.items()):
         name = names[place]
         known = name in trained or name in header["names"]
-        group = "held-out" if held_out.mentioned(name) else "seen" if known else "unseen"
+        group = "held-out" if name in held_out else "seen" if known else "unseen"
         rows[f"IoU of {name} ({group})"] = row = {key: float(metric.compute()) for key, metric in metrics.items()}
         groups[group].append(row)
     means = {

@@ -17,7 +17,7 @@ from unidense_pl.data.support import Support, image_tensor, nearest
 from unidense_pl.errors import UserError
 from unidense_pl.language.names import BACKGROUND, Vocabulary
 
-NO_CLASS, VOID = -1, 255
+NO_CLASS = -1
 
 
 class Text(NamedTuple):
@@ -52,8 +52,20 @@ class LabelledSet:
         """[1, channels, height, width], with NaN where a pixel has no label."""
         return None
 
+    def read(self, row: int, side: int, size: int, corner: Sequence[float]) -> tuple[Tensor, Tensor | None]:
+        """The image and its maps, as squares of `side`. Training is at `size`."""
+        return image_tensor(read_image(self.images[row]), (side, side), None), self.maps(row, (side, side))
+
     def texts(self, row: int) -> Sequence[Text]:
         return ()
+
+    def fingerprint(self) -> object:
+        """What besides the images' names decides its labels."""
+        return None
+
+    def mentions(self, vocabulary: Vocabulary) -> bool:
+        texts = (text for row in range(len(self)) for text in self.texts(row))
+        return vocabulary.mentioned(*self.names) or any(vocabulary.mentioned(t.words, *t.answers) for t in texts)
 
     def without(self, held_out: Vocabulary) -> Self:
         return self
@@ -65,7 +77,8 @@ class Segments(LabelledSet):
 
     task = "segmentation"
     labels: Sequence[Path | Drawing]
-    classes: dict[int, str | None]  # for each id in the files; None leaves its pixels unlabelled
+    classes: dict[int, str | None]  # for each id that the masks show; None leaves its pixels unlabelled
+    checksum: int = 0  # of the masks
 
     @property
     def names(self) -> list[str]:
@@ -74,10 +87,8 @@ class Segments(LabelledSet):
     def maps(self, row: int, size: Sequence[int]) -> Tensor:
         places: dict[str | None, float] = {name: place for place, name in enumerate(self.names)}
         places |= {BACKGROUND: NO_CLASS, None: math.nan}
-        numbers = {0: NO_CLASS, VOID: math.nan} | {key: places[name] for key, name in self.classes.items()}
-        ids, inverse = np.unique(nearest(self._ids(row), size), return_inverse=True)
-        if strange := [key for key in ids.tolist() if key not in numbers and not math.isnan(key)]:
-            raise UserError(f"{self.labels[row]} has the id {strange[0]:g}, which has no name. Add it to the names.")
+        numbers = {key: places[name] for key, name in self.classes.items()}
+        ids, inverse = np.unique(nearest(mask_ids(self.labels[row]), size), return_inverse=True)
         return torch.tensor([numbers.get(key, math.nan) for key in ids.tolist()]).float()[inverse][None, None]
 
     def without(self, held_out: Vocabulary) -> Self:
@@ -86,12 +97,15 @@ class Segments(LabelledSet):
             classes={k: None if not name or held_out.mentioned(name) else name for k, name in self.classes.items()},
         )
 
-    def _ids(self, row: int) -> Array:
-        source = self.labels[row]
-        label = source.draw() if isinstance(source, Drawing) else read_label(source)
-        if label.lossy or (label.pixels.shape[2] > 1 and np.ptp(label.pixels, 2).any()):
-            raise UserError(f"{source} holds colours or is lossy. Save masks as PNG files of class ids.")
-        return label.pixels[..., 0]
+    def fingerprint(self) -> object:
+        return self.classes, self.checksum
+
+
+def mask_ids(source: Path | Drawing) -> Array:
+    label = source.draw() if isinstance(source, Drawing) else read_label(source)
+    if label.lossy or (label.pixels.shape[2] > 1 and np.ptp(label.pixels, 2).any()):
+        raise UserError(f"{source} holds colours or is lossy. Save masks as PNG files of class ids.")
+    return label.pixels[..., 0]
 
 
 @dataclass(frozen=True)
@@ -100,6 +114,9 @@ class Described(LabelledSet):
 
     def texts(self, row: int) -> Sequence[Text]:
         return self.about[row]
+
+    def fingerprint(self) -> object:
+        return self.about
 
     def without(self, held_out: Vocabulary) -> Self:
         kept = [[text for text in own if not held_out.mentioned(text.words, *text.answers)] for own in self.about]
@@ -136,11 +153,20 @@ class Measured(LabelledSet):
     def maps(self, row: int, size: Sequence[int]) -> Tensor:
         return self.support.label(row, size)
 
+    def fingerprint(self) -> object:
+        return self.support.encoding, self.support.ignored
+
 
 @dataclass(frozen=True)
 class Restored(LabelledSet):
     task = "restoration"
     labels: Sequence[Path]
 
-    def maps(self, row: int, size: Sequence[int]) -> Tensor:
-        return image_tensor(read_image(self.labels[row]), size, None)
+    def read(self, row: int, side: int, size: int, corner: Sequence[float]) -> tuple[Tensor, Tensor]:
+        """A window of `size` pixels at that share of its way across, since shrinking would average the noise out."""
+        flawed, clean = read_image(self.images[row]), read_image(self.labels[row])
+        if flawed.shape != clean.shape:
+            raise UserError(f"{self.images[row]} and {self.labels[row]} differ in size. Replace one.")
+        top, left = (round(share * max(0, length - size)) for share, length in zip(corner, clean.shape, strict=False))
+        window = slice(top, top + size), slice(left, left + size)
+        return image_tensor(flawed[window], (side, side), None), image_tensor(clean[window], (side, side), None)

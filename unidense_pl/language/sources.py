@@ -1,25 +1,42 @@
 """From data sets' own files to labelled sets."""
 
 import json
+import math
 import re
+import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from unidense_pl.data.folders import Pairs, find_pairs, list_files
-from unidense_pl.data.images import IMAGE_SUFFIXES
+from unidense_pl.data.images import IMAGE_SUFFIXES, read_image
 from unidense_pl.data.polygons import Drawing, parsing
-from unidense_pl.data.support import read_support
+from unidense_pl.data.support import check_shapes, read_support
 from unidense_pl.data.understanding import parse_ignore
 from unidense_pl.errors import UserError
-from unidense_pl.language.names import plain, read_names
-from unidense_pl.language.sets import Captions, Classified, LabelledSet, Measured, Questions, Restored, Segments, Text
+from unidense_pl.language.names import BACKGROUND, plain, read_names
+from unidense_pl.language.sets import (
+    Captions,
+    Classified,
+    LabelledSet,
+    Measured,
+    Questions,
+    Restored,
+    Segments,
+    Text,
+    mask_ids,
+)
+from unidense_pl.parallel import parallel_map
+from unidense_pl.progress import progress
 
 SPLIT = "{split}"
 PATHS = "images", "labels", "names", "questions", "subset"
-SAMPLE = 100  # labels that are checked, or whose range is taken, before training
+SAMPLE = 100  # labels from which the range of values is taken
+VOID = 255
 
 
 @dataclass
@@ -91,17 +108,36 @@ def read_set(title: str, source: Source, root: Path, split: str) -> LabelledSet:
 
 
 def _segments(files: _Files) -> LabelledSet:
+    """Every mask is looked at now, so that none stops a long run, and a name that none shows is not trained."""
     images, labels = files.pairs()
+    names: dict[int, str | None] = {0: BACKGROUND, VOID: None}
     if not labels or isinstance(labels[0], Drawing):
-        classes: dict[int, str | None] = {key: plain(name) for key, name in labels[0].names.items()} if labels else {}
+        names |= {key: plain(name) for drawing in labels[:1] for key, name in drawing.names.items()}
+        surveys: Iterable[tuple[set[int], int]] = map(_survey_drawing, labels)
     else:
         with parsing(files["names"]):
-            classes = {int(key): name for key, name in read_names(files["names"]).items()}
-    classes |= {int(code[0]): None for code in parse_ignore(files.source.ignore) or () if code}
-    found = Segments(images, labels, classes)
-    for row in range(0, len(found), len(found) // SAMPLE + 1):
-        found.maps(row, (256, 256))
-    return found
+            names |= {int(key): name for key, name in read_names(files["names"]).items()}
+        surveys = parallel_map(_survey_mask, zip(images, labels, strict=True))
+    names |= {int(code[0]): None for code in parse_ignore(files.source.ignore) or () if code}
+    shown, checksum = set(), 0
+    for label, (ids, own) in zip(labels, progress(surveys, f"checking {files.title}", len(labels)), strict=True):
+        if strange := ids - names.keys():
+            raise UserError(f"{label} has the id {min(strange)}, which has no name. Add it to the names, or `ignore`.")
+        shown |= ids
+        checksum = zlib.crc32(own.to_bytes(4), checksum)
+    return Segments(images, labels, {key: names[key] for key in sorted(shown)}, checksum)
+
+
+def _survey_mask(pair: tuple[Path, Path]) -> tuple[set[int], int]:
+    """Its ids and its checksum."""
+    ids = mask_ids(pair[1])
+    check_shapes(pair[0], read_image(pair[0]).shape, str(pair[1]), ids.shape)
+    return set(map(int, np.unique(ids[np.isfinite(ids)]))), zlib.crc32(ids.tobytes())
+
+
+def _survey_drawing(drawing: Drawing) -> tuple[set[int], int]:
+    ids = [int(number) for number, _ in drawing.shapes if math.isfinite(number)]
+    return {drawing.background, *ids}, zlib.crc32(str(ids).encode())
 
 
 def _captions(files: _Files) -> LabelledSet:
