@@ -8,8 +8,10 @@ FOLDS ?= 1 2 3 4 5
 OPTIONS ?=
 EXPERIMENTS := $(BIN)/python scripts/experiments.py $(if $(filter full,$(RECIPE)),,--config $(RECIPE)) $(OPTIONS)
 STUDY := $(BIN)/python scripts/experiments.py --config small.yaml --config study.yaml --choose-rates
+UNIBOOST := --config uniboost.yaml --config uniboost-small.yaml
+ALONE := $(UNIBOOST) --name uniboost-alone --data.only "[pairs, objects]"
 
-.PHONY: install demo folds ablations study bench bench-fewshot test test-slow lint
+.PHONY: install demo folds ablations study uniboost bench bench-fewshot test test-slow lint
 
 install: $(INSTALLED)
 
@@ -37,6 +39,13 @@ study: $(INSTALLED)
 	$(STUDY) --folds 1 3 --methods head-only random-routers biases lora unidense no-embedding
 	$(STUDY) --folds 1 --methods no-stage-1 no-moe load-balancing literal-experts
 	$(BIN)/unidense-pl report runs
+
+uniboost: $(INSTALLED)
+	$(BIN)/unidense-pl render --named --out data/named --views 1200 --held-out 120 --size 128
+	$(BIN)/unidense-pl fit $(UNIBOOST)
+	$(BIN)/unidense-pl test $(UNIBOOST)
+	$(BIN)/unidense-pl fit $(ALONE) --trainer.max_steps 600  # as many batches of masks as above
+	$(BIN)/unidense-pl test $(ALONE)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speed

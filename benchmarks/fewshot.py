@@ -1,6 +1,6 @@
 """`adapt` against the peers on real few-shot sets: error, time, memory and the task file's size.
 
-    python benchmarks/fewshot.py [SHARED] [--sets street,aerial] [--no-peer]
+    python benchmarks/fewshot.py [SHARED] [--sets street,aerial] [--no-peer] [--checkpoint CKPT]
 
 SHARED holds `data/fewshot`, the peers' errors in `data/peers.jsonl`, and `tools/score.py` and `tools/peers.py`. The
 `lora` peer is trained again beside each set, for its time, and in fp32 where bf16 would only be emulated.
@@ -23,11 +23,12 @@ runpy.run_module("peers", run_name="__main__")
 """
 
 
-def measure(shared: Path, folder: Path, scratch: Path, with_peer: bool) -> float:
+def measure(shared: Path, folder: Path, scratch: Path, with_peer: bool, checkpoint: str | None) -> float:
     """Prints a row of the table, and returns the error over the best peer's."""
     facts, task, out = json.loads((folder / "task.json").read_text()), scratch / "task", scratch / folder.name
     flags = ["--kind", facts["kind"]]
     flags += ["--ignore", ",".join(map(str, facts["ignore"]))] if facts["ignore"] else []
+    flags += ["--checkpoint", checkpoint] if checkpoint else []
     seconds, peak, _ = run("-m", "unidense_pl", "adapt", folder / "support", "--out", task, *flags)
     run("-m", "unidense_pl", "predict", task, folder / "query/images", "--out", out)
     error = float(run(shared / "tools/score.py", folder, out)[2])
@@ -48,11 +49,13 @@ def main() -> None:
     parser.add_argument("shared", type=Path, nargs="?", default=Path("../shared"))
     parser.add_argument("--sets", type=lambda text: text.split(","))
     parser.add_argument("--no-peer", dest="with_peer", action="store_false")
+    parser.add_argument("--checkpoint", help="of stage 2, for `adapt` to build on")
     arguments = parser.parse_args()
     sets = arguments.shared / "data/fewshot"
     folders = [sets / name for name in arguments.sets] if arguments.sets else sorted(sets.iterdir())
     with tempfile.TemporaryDirectory() as scratch:
-        ratios = [measure(arguments.shared, folder, Path(scratch), arguments.with_peer) for folder in folders]
+        options = Path(scratch), arguments.with_peer, arguments.checkpoint
+        ratios = [measure(arguments.shared, folder, *options) for folder in folders]
     print(f"Error over the best peer's: geometric mean {geometric_mean(ratios):.3f}, worst {max(ratios):.3f}")
 
 

@@ -42,8 +42,8 @@ def loss_of(network: UniBoost, source: LabelledSet, batch: Batch, levels: Levels
 
 
 def values_of(network: UniBoost, source: LabelledSet, batch: Batch, levels: Levels) -> Tensor:
-    start = batch.images if isinstance(source, Restored) else torch.full_like(batch.images[:, :1], 0.5)
-    return network.regress(levels, batch.title, start)
+    """The head learns a change: to the image in restoration, and otherwise to the middle of the range."""
+    return network.regress(levels, batch.title, batch.images) + (batch.images if isinstance(source, Restored) else 0.5)
 
 
 def binary_maps(maps: Tensor, places: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The neck's three parts: a feature pyramid, alignment of images with names, and fusion of images with text.
+"""The neck: a feature pyramid with heads for values, alignment of images with names, and fusion with text.
 
 Shapes: B images, N names, L text tokens, D the neck's width.
 """
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from unidense_pl.language.encoders import MAX_TOKENS
 from unidense_pl.models.backbone import resize
+from unidense_pl.models.readout import Features, Readout
 
 EMBEDDING, TEMPERATURE, COLDEST = 512, 0.07, 0.01
 FINEST = 4  # cells of the first level along a patch's side
@@ -42,6 +43,22 @@ class Pyramid(nn.Module):
             x = lateral(features)
             levels.insert(0, layer(x + resize(levels[0], x.shape[-2:]) if levels else x))
         return levels
+
+
+class DenseHead(nn.Module):
+    """Values for each pixel, from the finest level and from the pixels, whose noise and edges no level still holds."""
+
+    def __init__(self, width: int, channels: int, fine_width: int = 16) -> None:
+        super().__init__()
+        self.expand = nn.Sequential(nn.Conv2d(width, 4 * fine_width, 1), nn.PixelShuffle(2))
+        self.pixels = nn.Conv2d(3, fine_width, 3, padding=1, padding_mode="replicate")
+        self.readout = Readout(channels, fine_width, kernel=3)
+        for parameter in self.readout.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, features: Tensor, images: Tensor) -> Tensor:
+        fine = self.pixels(4 * images - 2) + resize(self.expand(features), images.shape[-2:])
+        return self.readout(Features(F.gelu(fine)))
 
 
 class Alignment(nn.Module):

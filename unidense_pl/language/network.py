@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.language.encoders import ImageEncoder, TextEncoder
-from unidense_pl.language.neck import FINEST, Alignment, Fusion, Pyramid
-from unidense_pl.models.backbone import resize
+from unidense_pl.language.neck import Alignment, DenseHead, Fusion, Pyramid
 
 STAGE = "uniboost"
 FUSED = 2  # the pyramid's level on the encoder's own grid
@@ -52,9 +51,7 @@ class UniBoost(nn.Module):
         self.read_question, self.choose = nn.Linear(self.text.width, width), nn.Linear(width, max(1, len(answers)))
         self.read_piece, self.write_piece = nn.Linear(piece_width, width), nn.Linear(width, piece_width)
         self.piece_bias = nn.Parameter(torch.zeros(pieces))
-        self.dense = nn.ModuleList(nn.Conv2d(width, count * FINEST**2, 1) for count in channels.values())
-        for parameter in self.dense.parameters():
-            nn.init.zeros_(parameter)
+        self.dense = nn.ModuleList(DenseHead(width, count) for count in channels.values())
 
     @classmethod
     def load(cls, path: str | Path) -> tuple[Self, dict[str, Any]]:
@@ -76,11 +73,8 @@ class UniBoost(nn.Module):
     def classify(self, levels: Levels, names: Tensor) -> Tensor:
         return self.alignment(levels[-1].mean((2, 3)), names)
 
-    def regress(self, levels: Levels, title: str, start: Tensor) -> Tensor:
-        """The change to `start` is learned: to the middle of the range for values, or to the image for restoration."""
-        with torch.autocast(start.device.type, enabled=False):  # bf16 has 129 values in [0.5, 1]
-            change = F.pixel_shuffle(self.dense[list(self.channels).index(title)](levels[0].float()), FINEST)
-            return start + 0.1 * resize(change, start.shape[-2:])
+    def regress(self, levels: Levels, title: str, images: Tensor) -> Tensor:
+        return self.dense[list(self.channels).index(title)](levels[0], images)
 
     def answer(self, cells: Tensor, questions: tuple[Tensor, Tensor]) -> Tensor:
         """Logits of the `answers`, for the level `FUSED` of each question's image and for the encoded questions."""
