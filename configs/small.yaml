@@ -32,7 +32,7 @@ stages:
   meta:
     model:
       init_args:
-        lr: 2.0e-4
+        lr: 2.0e-5  # at 2.0e-4, one episode a step made the routers wander and lose segmentation
         recipe: &recipe
           router_lr: 3.0e-4
           shift: 0.08  # as in jitter.yaml

@@ -14,7 +14,9 @@ stages:
     model:
       init_args:
         recipe:
+          steps: 10
           batch_size: 2
+          readout_lr: 1.0e-3
     trainer:
       val_check_interval: 200
   test:
