@@ -33,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             arguments = _parser().parse_args(argv)
             arguments.run(arguments)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -12,7 +12,7 @@ from torch import Tensor
 from unidense_pl.adaptation.dense import DensePredictor
 from unidense_pl.adaptation.loop import precast
 from unidense_pl.adaptation.painting import class_colours
-from unidense_pl.adaptation.writing import readable
+from unidense_pl.adaptation.writing import PREVIEW_SIDE, readable
 from unidense_pl.data.encodings import ClassEncoding, show
 from unidense_pl.data.folders import list_images
 from unidense_pl.data.images import Picture, read_image
@@ -22,6 +22,7 @@ from unidense_pl.hardware import best_device, best_precision
 from unidense_pl.language.names import BACKGROUND, plain, typed_names
 from unidense_pl.language.network import FUSED, UniBoost
 from unidense_pl.language.sets import Captions, Classified, Questions, Segments
+from unidense_pl.models.viewing import shrink
 
 BATCH = 8
 
@@ -35,8 +36,10 @@ def _load(checkpoint: Path, task: str) -> tuple[UniBoost, int]:
     return network, header["size"]
 
 
-def _prepare(image: Picture, side: int) -> tuple[Tensor, tuple[int, int]]:
+def _prepare(image: Picture, side: int, most: int = 0) -> tuple[Tensor, tuple[int, int]]:
+    """A square of `side`, or for a larger image of up to `most`."""
     pixels = read_image(image)
+    side = max(side, min(most, max(pixels.shape[:2])))
     return image_tensor(pixels, (side, side), None), (pixels.shape[0], pixels.shape[1])
 
 
@@ -63,11 +66,12 @@ class Segmenter(DensePredictor):
         return ", ".join(f"{title} ({colour})" for title, colour in zip(self.encoding.titles, colours, strict=True))
 
     def prepare(self, image: Picture) -> tuple[Tensor, tuple[int, int]]:
-        return _prepare(image, self.size)
+        return _prepare(image, self.size, PREVIEW_SIDE)
 
     def output(self, prepared: Tensor) -> Tensor:
-        with best_precision(self.names.device):
-            logits = self.network.segment(self.network.look(prepared.to(self.names.device)), self.names)
+        image = shrink(prepared.to(self.names.device), (self.size, self.size))
+        with best_precision(image.device):
+            logits = self.network.segment(self.network.look(image), self.names)
         return F.pad(logits, (0, 0, 0, 0, 1, 0))
 
 
