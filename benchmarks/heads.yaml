@@ -9,7 +9,16 @@ stages:
   pretrain:
     trainer:
       max_steps: 30
+  meta:
+    model:
+      init_args:
+        lr: 2.0e-4
+        recipe: &still
+          router_lr: 1.0e-4
+          shift: 0.0
+          mirror: false
   test:
     model:
       init_args:
+        recipe: *still
         compare_without_checkpoint: false
