@@ -73,11 +73,11 @@ def _write(predictor: DensePredictor, job: Job, output: Tensor) -> None:
 
 def _plan(images: Path, out: Path, outputs: dict[str, str]) -> dict[Path, list[Path]]:
     """Each image's file for each folder and suffix of `outputs`. All are checked before the first is written."""
-    root, sources = images if images.is_dir() else images.parent, list_images(images)
-    if images.is_dir() and out.resolve().is_relative_to(root.resolve()):
-        if out.resolve() == root.resolve():
-            raise UserError(f"predictions would mix with the images in {root}. Choose another folder for --out.")
-        sources = [s for s in sources if not (s.resolve().is_relative_to(out.resolve()) and is_prediction(s))]
+    root, target_folder = images if images.is_dir() else images.parent, out.resolve()
+    inside = target_folder.is_relative_to(root.resolve())
+    if images.is_dir() and target_folder == root.resolve():
+        raise UserError(f"predictions would mix with the images in {root}. Choose another folder for --out.")
+    sources = list_images(images, lambda s: inside and s.resolve().is_relative_to(target_folder) and is_prediction(s))
 
     plan, inputs = {}, {source.resolve() for source in sources}
     owners: dict[str, Path] = {}

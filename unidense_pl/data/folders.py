@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path, PurePath
 from typing import NamedTuple, TypeVar
 
@@ -45,11 +46,12 @@ def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     return sorted(found)
 
 
-def list_images(images: Path) -> list[Path]:
+def list_images(images: Path, skipped: Callable[[Path], bool] = lambda _: False) -> list[Path]:
     """One image, or those in a folder."""
     if not images.exists():
         raise UserError(f"there is no image or folder at {images}.")
-    if not (found := list_files(images, IMAGE_SUFFIXES) if images.is_dir() else [images]):
+    found = list(filterfalse(skipped, list_files(images, IMAGE_SUFFIXES))) if images.is_dir() else [images]
+    if not found:
         raise UserError(f"{images} has no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
     return found
 

@@ -20,7 +20,7 @@ from unidense_pl.data.episodes import (
 from unidense_pl.data.loading import Step, read_views
 from unidense_pl.data.shards import Shards, Split
 from unidense_pl.data.streams import StreamedData
-from unidense_pl.data.views import MAX_SIZE, MIN_SIZE, PAPER_TEST_BUILDING
+from unidense_pl.data.views import PAPER_TEST_BUILDING
 from unidense_pl.errors import UserError
 from unidense_pl.tasks.taskonomy import CLASSES, base_tasks, novel_tasks
 
@@ -69,8 +69,6 @@ class TaskonomyDataModule(StreamedData):
         seed: int = 0,
     ) -> None:
         super().__init__(**{name: value for name, value in locals().items() if name != "self"})
-        if size is not None and not MIN_SIZE <= size <= MAX_SIZE:
-            raise UserError(f"data.size is {size}, and must be from {MIN_SIZE} to {MAX_SIZE}.")
         if classes is not None and (not classes or set(classes) - set(CLASSES)):
             raise UserError(f"data.classes is {classes}, and must name some of: {', '.join(CLASSES)}.")
         self.location, self.fold, self.requested_size, self.seed = shards, fold, size, seed

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
+from unidense_pl.data.views import MAX_SIZE, MIN_SIZE
 from unidense_pl.errors import UserError
 from unidense_pl.parallel import cores
 
@@ -17,13 +18,15 @@ Steps = Callable[[], Iterator[Sequence[Any]]]
 
 
 class StreamedData(LightningDataModule):
-    def __init__(self, workers: int | None, **counts: object) -> None:
+    def __init__(self, workers: int | None, size: int | None, **counts: object) -> None:
         """Those of `counts` that are whole numbers must be positive."""
         super().__init__()
         self.workers = workers
-        for name, value in (counts | {"workers": workers}).items():
+        for name, value in (counts | {"workers": workers, "size": size}).items():
             if type(value) is int and value < (least := 0 if name in ("workers", "seed") else 1):
                 raise UserError(f"data.{name} is {value}, and must be at least {least}.")
+        if size is not None and not MIN_SIZE <= size <= MAX_SIZE:
+            raise UserError(f"data.size is {size}, and must be from {MIN_SIZE} to {MAX_SIZE}.")
 
     def share(self, name: str, count: int) -> slice:
         """This rank's part of the `count` items that the setting `name` asks for in a step."""

@@ -15,7 +15,6 @@ from unidense_pl.data.encodings import Encoding
 from unidense_pl.data.episodes import spread_evenly
 from unidense_pl.data.rooms.render import RECORD
 from unidense_pl.data.streams import StreamedData
-from unidense_pl.data.views import MAX_SIZE, MIN_SIZE
 from unidense_pl.errors import UserError
 from unidense_pl.language.batches import Draw, Turns, read_batch
 from unidense_pl.language.names import Vocabulary, fold_names
@@ -56,9 +55,7 @@ class UniBoostData(StreamedData):
         workers: int | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__(workers, batch_size=batch_size, least_images=least_images, val_images=val_images)
-        if not MIN_SIZE <= size <= MAX_SIZE:
-            raise UserError(f"data.size is {size}, and must be from {MIN_SIZE} to {MAX_SIZE}.")
+        super().__init__(workers, size, batch_size=batch_size, least_images=least_images, val_images=val_images)
         if unknown := set(only or ()) - set(sets):
             raise UserError(f"data.only names {min(unknown)}, which is not among the sets: {', '.join(sets)}.")
         self.sources = {title: source for title, source in sets.items() if not only or title in only}

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unidense_pl.data.episodes import seeded
 from unidense_pl.errors import UserError
 from unidense_pl.language.batches import Batch
 from unidense_pl.language.data import UniBoostData
@@ -97,7 +96,7 @@ class UniBoostModule(TrainingModule):
 
     def training_step(self, step: list[Batch]) -> None:
         (batch,) = step
-        torch.manual_seed(seeded(self.data.seed, "noise", self.global_step, self.global_rank).integers(2**63))
+        self.seed_step(self.data.seed)
         loss = loss_of(self.network, self.data.train_sets[batch.title], batch, self.network.look(batch.images))
         loss = loss * len(batch.images) / self.data.batch_size
         self.accumulate(loss + touch(self.network), last=True)

@@ -14,6 +14,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from unidense_pl.data.episodes import seeded
+from unidense_pl.data.rooms.labels import as_bytes
 from unidense_pl.data.rooms.raycast import View, aimed, photograph
 from unidense_pl.data.rooms.render import claim
 from unidense_pl.data.rooms.scene import Room, build, lamp, material, reach_of, turn, walls
@@ -71,21 +72,17 @@ def _render_scene(out: Path, size: int, seed: int, number: int) -> list[Pair]:
     ]
     view = _view(rng, pairs, size)
     files = {
-        "images": _bytes(view.colour),
-        "noisy": _bytes(view.colour + rng.normal(0, NOISE, view.colour.shape)),
+        "images": as_bytes(255 * view.colour),
+        "noisy": as_bytes(255 * (view.colour + rng.normal(0, NOISE, view.colour.shape))),
         "masks": view.classes,
         "depth": (1000 * view.points[..., 2]).round().astype(np.uint16),
     }
     if number % 2 == 0:
         alone = SEEN[rng.integers(len(SEEN))]
-        files[f"classes/{alone[1]}"] = _bytes(_view(rng, [alone], size).colour)
+        files[f"classes/{alone[1]}"] = as_bytes(255 * _view(rng, [alone], size).colour)
     for folder, pixels in files.items():
         write_bytes(out / folder / name, rendered_png(pixels))
     return sorted(pairs, key=lambda pair: np.nonzero(view.classes == FIRST_PAIR + PAIRS.index(pair))[1].mean())
-
-
-def _bytes(colours: Any) -> Any:
-    return (255 * colours.clip(0, 1)).round().astype(np.uint8)
 
 
 def _view(rng: np.random.Generator, pairs: list[Pair], size: int) -> View:

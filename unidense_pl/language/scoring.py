@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics.functional.text import bleu_score
 
 from unidense_pl.data.episodes import seeded
@@ -36,9 +37,7 @@ def score(network: UniBoost, header: Mapping[str, Any], title: str, source: Labe
         batches = background_map(lambda draw: read_batch({title: source}, header["size"], draw), draws)
         device = network.piece_bias.device
         for batch in progress(batches, title, len(draws), unit="batch"):
-            batch = batch._replace(
-                images=batch.images.to(device), maps=None if batch.maps is None else batch.maps.to(device)
-            )
+            batch = move_data_to_device(batch, device)
             levels = network.look(batch.images)
             yield batch, {MODEL: levels, IMAGES: [level.roll(1, 0) for level in levels]}
 

@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
@@ -132,17 +133,12 @@ class Questions(Described):
     task = "question answering"
 
 
-@dataclass(frozen=True)
 class Classified(Described):
     task = "classification"
-    _names: list[str] = field(init=False, default_factory=list)
 
-    def __post_init__(self) -> None:
-        self._names.extend(sorted({text.words for (text,) in self.about}))
-
-    @property
+    @cached_property
     def names(self) -> list[str]:
-        return self._names
+        return sorted({text.words for (text,) in self.about})
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from unidense_pl.data.episodes import seeded
 from unidense_pl.data.loading import Views
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.heads import Head
@@ -75,7 +74,7 @@ class MultiTaskPretrainModule(TrainingStage):
         return self.readouts[task](features), usage
 
     def training_step(self, batch: list[Views]) -> None:
-        torch.manual_seed(seeded(self.data.seed, "noise", self.global_step, self.global_rank).integers(2**63))
+        self.seed_step(self.data.seed)
         losses = torch.zeros_like(self.balance)
         probability = torch.zeros_like(self.information.probability)
         for views in batch:

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor, nn
 
+from unidense_pl.data.episodes import seeded
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import full_precision
 from unidense_pl.stages.ranks import RankedModule
@@ -38,6 +39,10 @@ class TrainingModule(RankedModule):
             for name, tensor in state.items():
                 if tensor.ndim and tensor.stride() != parameter.stride():
                     state[name] = torch.empty_like(parameter).copy_(tensor)
+
+    def seed_step(self, seed: int) -> None:
+        """Noise and dropout then follow from the step, so a resumed run draws the same."""
+        torch.manual_seed(seeded(seed, "noise", self.global_step, self.global_rank).integers(2**63))
 
     def accumulate(self, loss: Tensor, last: bool) -> None:
         """Add the gradient of this rank's part of the global loss. The last call of a step sums over ranks."""

@@ -17,20 +17,20 @@ def view_files(view: View) -> dict[str, Pixels]:
     facing = np.einsum("...i,...i", view.normals, unit(view.points)).clip(min=0)
     reshading = np.where(hole, 0, facing / (1 + 0.08 * distance**2))
     return {
-        "rgb": _bytes(255 * view.colour),
+        "rgb": as_bytes(255 * view.colour),
         "segment_semantic": view.classes,
-        "normal": _bytes(np.where(hole[..., None], 128, 127.5 * (view.normals + 1))),
+        "normal": as_bytes(np.where(hole[..., None], 128, 127.5 * (view.normals + 1))),
         "depth_euclidean": _words(np.where(hole, DEPTH_HOLE, 512 * distance)),
         "depth_zbuffer": _words(np.where(hole, DEPTH_HOLE, 512 * view.points[..., 2])),
         "edge_occlusion": _words(20 * np.hypot(*_slopes(_blur(np.log(distance), 0.004))) ** 1.5 + 5),
         "keypoints2d": _words(_blobs(view.colour.mean(-1))),
         "keypoints3d": _words(np.where(hole, 0, _corners(view.normals))),
-        "reshading": _bytes(255 * reshading[..., None].repeat(3, -1)),
-        "principal_curvature": _bytes(np.where(hole[..., None], (127, 127, 0), _curvature(view))),
+        "reshading": as_bytes(255 * reshading[..., None].repeat(3, -1)),
+        "principal_curvature": as_bytes(np.where(hole[..., None], (127, 127, 0), _curvature(view))),
     }
 
 
-def _bytes(values: Floats) -> Pixels:
+def as_bytes(values: Floats) -> Pixels:
     return values.round().clip(0, 255).astype(np.uint8)
 
 
