@@ -8,9 +8,9 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from helpers import REAL_VAE, relative_error, save_tiny_vit
 from safetensors.torch import load_file, save_file
 
-from unidense_pl.data.images import read_image
-from unidense_pl.data.support import image_tensor
 from unidense_pl.errors import UserError
+from unidense_pl.labels.images import read_image
+from unidense_pl.labels.support import image_tensor
 from unidense_pl.models.diffusion import config_of
 from unidense_pl.models.heads import LightHead, VAEDecoderHead
 from unidense_pl.models.meta import three_channels

@@ -6,8 +6,8 @@ from typing import Any
 
 from unidense_pl.adaptation.fewshot import Recipe
 from unidense_pl.checkpoints import Checkpoint, digest
-from unidense_pl.data.encodings import ClassEncoding, Encoding
 from unidense_pl.errors import UserError
+from unidense_pl.labels.encodings import ClassEncoding, Encoding
 from unidense_pl.models.heads import BareHead
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense

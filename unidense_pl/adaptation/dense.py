@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unidense_pl.data.encodings import ClassEncoding, Encoding
-from unidense_pl.data.images import Array, Picture
 from unidense_pl.errors import UserError
+from unidense_pl.labels.encodings import ClassEncoding, Encoding
+from unidense_pl.labels.images import Array, Picture
 from unidense_pl.models.backbone import resize
 
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from unidense_pl.adaptation.painting import class_colours, paint, paint_errors, thumbnail
 from unidense_pl.adaptation.predictor import Predictor
 from unidense_pl.adaptation.scoring import Scorer, Scores, figure, scorer
-from unidense_pl.data.encodings import ClassEncoding, show
-from unidense_pl.data.folders import Pairs
-from unidense_pl.data.images import Array
-from unidense_pl.data.support import nearest, read_support
-from unidense_pl.data.understanding import Ignore, parse_ignore
 from unidense_pl.errors import UserError
+from unidense_pl.labels.encodings import ClassEncoding, show
+from unidense_pl.labels.images import Array
+from unidense_pl.labels.inference import Ignore, parse_ignore
+from unidense_pl.labels.pairs import Pairs
+from unidense_pl.labels.support import nearest, read_support
 from unidense_pl.pages import Page, embedded
 from unidense_pl.parallel import background_map
 from unidense_pl.progress import progress

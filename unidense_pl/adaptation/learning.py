@@ -14,12 +14,12 @@ from unidense_pl.adaptation.predictor import Predictor
 from unidense_pl.adaptation.refining import train_refiner
 from unidense_pl.adaptation.ridge import Ridge
 from unidense_pl.adaptation.scoring import Scores, scorer
-from unidense_pl.data.encodings import KINDS, ClassEncoding, Kind
-from unidense_pl.data.folders import Pictures, gather_pairs
-from unidense_pl.data.support import Support, read_support
-from unidense_pl.data.understanding import Ignore, parse_ignore
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_device, best_precision
+from unidense_pl.labels.encodings import KINDS, ClassEncoding, Kind
+from unidense_pl.labels.inference import Ignore, parse_ignore
+from unidense_pl.labels.pairs import Pictures, gather_pairs
+from unidense_pl.labels.support import Support, read_support
 from unidense_pl.models.network import TaskModel
 from unidense_pl.models.readout import Features
 from unidense_pl.models.viewing import Plan, Viewer

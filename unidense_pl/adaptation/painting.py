@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib import colormaps
 from torch import Tensor
 
-from unidense_pl.data.encodings import ClassEncoding, Encoding
-from unidense_pl.data.images import Array, palette_table
-from unidense_pl.data.support import nearest
+from unidense_pl.labels.encodings import ClassEncoding, Encoding
+from unidense_pl.labels.images import Array, palette_table
+from unidense_pl.labels.support import nearest
 from unidense_pl.models.viewing import shrink
 
 UNLABELLED = 0.5, 0.5, 0.5

@@ -1,8 +1,8 @@
 """The sizes at which a user's task works, fitted to its files. A "side" is that of a square of equal area."""
 
 from unidense_pl.adaptation.bases import Base
-from unidense_pl.data.encodings import ClassEncoding
-from unidense_pl.data.support import Support
+from unidense_pl.labels.encodings import ClassEncoding
+from unidense_pl.labels.support import Support
 from unidense_pl.models.heads import VAEDecoderHead
 from unidense_pl.models.refiner import STRIDE
 from unidense_pl.models.viewing import Plan, Size, View

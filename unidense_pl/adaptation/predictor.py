@@ -15,14 +15,14 @@ from unidense_pl.adaptation.fewshot import task_model
 from unidense_pl.adaptation.loop import precast
 from unidense_pl.adaptation.scoring import Scores
 from unidense_pl.adaptation.taskfile import read_task, write_task
-from unidense_pl.data.census import Code
-from unidense_pl.data.encodings import ClassEncoding, Encoding, encoding_from
-from unidense_pl.data.folders import Pictures, gather_pairs
-from unidense_pl.data.images import Picture, name_of, read_image
-from unidense_pl.data.support import image_tensor
-from unidense_pl.data.understanding import Ignore
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_device, best_precision
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, encoding_from
+from unidense_pl.labels.images import Picture, name_of, read_image
+from unidense_pl.labels.inference import Ignore
+from unidense_pl.labels.mask_classes import Code
+from unidense_pl.labels.pairs import Pictures, gather_pairs
+from unidense_pl.labels.support import image_tensor
 from unidense_pl.models.refiner import Refiner
 from unidense_pl.models.viewing import Plan, Viewer
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unidense_pl.adaptation.fewshot import seeded_weights
 from unidense_pl.adaptation.loop import Phase, tune
-from unidense_pl.data.support import Support
+from unidense_pl.labels.support import Support
 from unidense_pl.models.backbone import resize
 from unidense_pl.models.refiner import Refiner, follow_edges
 from unidense_pl.models.viewing import Plan

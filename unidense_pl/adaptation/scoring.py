@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unidense_pl.data.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding
-from unidense_pl.data.images import Array, palette_table
-from unidense_pl.data.support import Support
 from unidense_pl.errors import UserError
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding
+from unidense_pl.labels.images import Array, palette_table
+from unidense_pl.labels.support import Support
 from unidense_pl.progress import aligned
 
 SAME_COLOUR = 8  # how far a lossy format moves the commonest value of an area

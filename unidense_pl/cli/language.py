@@ -10,10 +10,10 @@ from lightning.pytorch.cli import LightningArgumentParser
 from unidense_pl.adaptation.scoring import figure_table
 from unidense_pl.cli.fitting import RunCLI
 from unidense_pl.cli.runs import fingerprint, result_settings
-from unidense_pl.data.encodings import encoding_from
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_json
 from unidense_pl.hardware import best_device, best_precision
+from unidense_pl.labels.encodings import encoding_from
 from unidense_pl.language.data import Fold, UniBoostData
 from unidense_pl.language.module import UniBoostModule
 from unidense_pl.language.network import STAGE, UniBoost

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unidense_pl.data.images import Array, read_image, read_label
-from unidense_pl.data.polygons import Drawing
-from unidense_pl.data.support import Support, image_tensor, nearest
 from unidense_pl.errors import UserError
+from unidense_pl.labels.images import Array, read_image, read_label
+from unidense_pl.labels.polygons import Drawing
+from unidense_pl.labels.support import Support, image_tensor, nearest
 from unidense_pl.language.names import BACKGROUND, Vocabulary
 
 NO_CLASS = -1

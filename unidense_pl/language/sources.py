@@ -12,12 +12,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from unidense_pl.data.folders import Pairs, find_pairs, list_files
-from unidense_pl.data.images import IMAGE_SUFFIXES, read_image
-from unidense_pl.data.polygons import Drawing, parsing
-from unidense_pl.data.support import check_shapes, read_support
-from unidense_pl.data.understanding import parse_ignore
 from unidense_pl.errors import UserError
+from unidense_pl.labels.images import IMAGE_SUFFIXES, read_image
+from unidense_pl.labels.inference import parse_ignore
+from unidense_pl.labels.pairs import Pairs, find_pairs, list_files
+from unidense_pl.labels.polygons import Drawing, parsing
+from unidense_pl.labels.support import check_shapes, read_support
 from unidense_pl.language.names import BACKGROUND, plain, read_names
 from unidense_pl.language.sets import (
     Captions,

@@ -13,12 +13,12 @@ from unidense_pl.adaptation.dense import DensePredictor
 from unidense_pl.adaptation.loop import precast
 from unidense_pl.adaptation.painting import class_colours
 from unidense_pl.adaptation.writing import PREVIEW_SIDE, readable
-from unidense_pl.data.encodings import ClassEncoding, show
-from unidense_pl.data.folders import list_images
-from unidense_pl.data.images import Picture, read_image
-from unidense_pl.data.support import image_tensor
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_device, best_precision
+from unidense_pl.labels.encodings import ClassEncoding, show
+from unidense_pl.labels.images import Picture, read_image
+from unidense_pl.labels.pairs import list_images
+from unidense_pl.labels.support import image_tensor
 from unidense_pl.language.names import BACKGROUND, plain, typed_names
 from unidense_pl.language.network import FUSED, UniBoost
 from unidense_pl.language.sets import Captions, Classified, Questions, Segments

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unidense_pl.data.census import Code, distinct, known_pixels, take_census
-from unidense_pl.data.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding, show
-from unidense_pl.data.forms import Form
-from unidense_pl.data.images import MAX_CHANNELS, Array, Label, palette_table
 from unidense_pl.errors import UserError
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding, show
+from unidense_pl.labels.images import MAX_CHANNELS, Array, Label, palette_table
+from unidense_pl.labels.mask_classes import Code, distinct, known_pixels, take_census
+from unidense_pl.labels.storage import Form
 
 MAX_CLASSES = 256
 

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unidense_pl.data.census import Code, distinct, known_pixels
-from unidense_pl.data.encodings import ClassEncoding, Encoding, show
-from unidense_pl.data.folders import Pairs
-from unidense_pl.data.forms import Form
-from unidense_pl.data.images import Array, Label, Picture, name_of, read_image, read_label
-from unidense_pl.data.polygons import Drawing
-from unidense_pl.data.understanding import NO_MARKER, understand
 from unidense_pl.errors import UserError
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, show
+from unidense_pl.labels.images import Array, Label, Picture, name_of, read_image, read_label
+from unidense_pl.labels.inference import NO_MARKER, understand
+from unidense_pl.labels.mask_classes import Code, distinct, known_pixels
+from unidense_pl.labels.pairs import Pairs
+from unidense_pl.labels.polygons import Drawing
+from unidense_pl.labels.storage import Form
 
 # Labels are understood from a sample, so that memory does not grow with their size or number.
 SAMPLE_PIXELS, ALL_SAMPLE_PIXELS = 2**20, 2**25

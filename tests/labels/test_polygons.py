@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 from pycocotools import mask as rle
 
-from unidense_pl.data.folders import find_pairs
-from unidense_pl.data.support import read_support
 from unidense_pl.errors import UserError
+from unidense_pl.labels.pairs import find_pairs
+from unidense_pl.labels.support import read_support
 
 Y, X = np.mgrid[:60, :80] + 0.5
 BOX, DISC = (X > 10) & (X < 50) & (Y > 5) & (Y < 45), np.hypot(X - 45, Y - 35) < 12

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unidense_pl.data.census import Code
-from unidense_pl.data.encodings import show
-from unidense_pl.data.images import Array, Label, palette_table
 from unidense_pl.errors import UserError
+from unidense_pl.labels.encodings import show
+from unidense_pl.labels.images import Array, Label, palette_table
+from unidense_pl.labels.mask_classes import Code
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 from pycocotools import mask as rle
 
-from unidense_pl.data.images import MAX_PIXELS, Label, too_large
 from unidense_pl.errors import UserError
+from unidense_pl.labels.images import MAX_PIXELS, Label, too_large
 
 BACKGROUNDS, LABELME_IGNORE = {"_background_", "background", "Background"}, "__ignore__"
 LINE_WIDTH, POINT_RADIUS = 10, 5  # as LabelMe's own export draws them

@@ -8,8 +8,8 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from unidense_pl.data.census import Code, distinct, known_pixels
-from unidense_pl.data.images import Array, palette_table
+from unidense_pl.labels.images import Array, palette_table
+from unidense_pl.labels.mask_classes import Code, distinct, known_pixels
 from unidense_pl.tasks.task import Classes, Values
 
 Kind = Literal["classes", "values", "normals"]

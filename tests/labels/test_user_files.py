@@ -6,10 +6,10 @@ import tifffile
 import torch
 from PIL import Image, ImageDraw
 
-from unidense_pl.data.folders import Pairs, find_pairs
-from unidense_pl.data.support import read_support
-from unidense_pl.data.understanding import parse_ignore
 from unidense_pl.errors import UserError
+from unidense_pl.labels.inference import parse_ignore
+from unidense_pl.labels.pairs import Pairs, find_pairs
+from unidense_pl.labels.support import read_support
 
 SIZE = 60, 80
 COLOURS = np.array([[0, 0, 0], [200, 30, 30], [20, 90, 250]], np.uint8)

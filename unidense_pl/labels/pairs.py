@@ -9,9 +9,9 @@ from itertools import filterfalse
 from pathlib import Path, PurePath
 from typing import NamedTuple, TypeVar
 
-from unidense_pl.data.images import IMAGE_SUFFIXES, LABEL_SUFFIXES, Picture
-from unidense_pl.data.polygons import Drawing, read_drawings
 from unidense_pl.errors import UserError
+from unidense_pl.labels.images import IMAGE_SUFFIXES, LABEL_SUFFIXES, Picture
+from unidense_pl.labels.polygons import Drawing, read_drawings
 
 ROLE = re.compile(
     r"[-_ .](image|img|rgb|colou?r|mask|label|annotation|gt|seg|segmentation|depth|normal)s?$", re.IGNORECASE

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unidense_pl.data.images import Array
+from unidense_pl.labels.images import Array
 
 Code = tuple[float, ...]  # one number, or a colour's three
 Counts = Counter[tuple[int, ...]]
