@@ -9,9 +9,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import unidense_pl
-from unidense_pl.adaptation.painting import paint
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
+from unidense_pl.predictor.previews import paint
 
 SHOTS, SHOWN = 10, 2
 

@@ -12,7 +12,6 @@ from problem import TASK, Sizes, diverge, randomise
 from torch import Tensor, nn
 
 from unidense_pl.adaptation.fewshot import learn_task
-from unidense_pl.adaptation.predictor import Predictor
 from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.data.episodes import Episode
 from unidense_pl.data.loading import Views
@@ -23,8 +22,9 @@ from unidense_pl.models.heads import LightHead, VAEDecoderHead
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import TaskModel
 from unidense_pl.models.unet import MoEUNetBackbone
-from unidense_pl.models.viewing import Plan, View, Viewer
 from unidense_pl.moe.layers import MoEBlock
+from unidense_pl.predictor.multiscale import Plan, View, Viewer
+from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.stages.meta import MetaRouterModule
 from unidense_pl.stages.pretrain import MultiTaskPretrainModule
 

@@ -7,7 +7,7 @@ from helpers import changed, snapshot
 from torch import nn
 
 from unidense_pl.adaptation.loop import Phase, tune
-from unidense_pl.adaptation.muon import orthogonal
+from unidense_pl.predictor.muon import orthogonal
 
 
 def problem():

@@ -146,7 +146,7 @@ def test_unidense_does_without_the_extra_and_uniboost_names_it():
     program = """
 import sys
 
-import unidense_pl.adaptation.learning, unidense_pl.cli.dispatch
+import unidense_pl.predictor.adapt, unidense_pl.cli.dispatch
 from unidense_pl.cli.main import main
 sys.modules["transformers"] = None  # only now, since torchmetrics imports it wherever it is installed
 assert not any("language" in name for name in sys.modules if name.startswith("unidense_pl"))

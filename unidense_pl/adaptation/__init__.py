@@ -1,1 +1,1 @@
-"""Few-shot adaptation: the one loop, and predictors for users' own images."""
+"""The one few-shot loop and its ridge start. Nothing here knows of files."""

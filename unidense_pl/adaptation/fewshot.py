@@ -13,8 +13,8 @@ from torch import Tensor
 
 from unidense_pl.adaptation.jitter import jittered
 from unidense_pl.adaptation.loop import Phase, bind, precast, tune
-from unidense_pl.adaptation.opening import Rest, opened
 from unidense_pl.adaptation.ridge import solve_readout
+from unidense_pl.adaptation.trainable import Rest, opened
 from unidense_pl.errors import UserError
 from unidense_pl.models.meta import EMBEDDING, MetaRouters
 from unidense_pl.models.network import Inputs, TaskModel, UniDense

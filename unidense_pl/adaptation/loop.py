@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from unidense_pl.adaptation.muon import Muon
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import full_precision
 from unidense_pl.moe.experts import GroupedLinear, compute_dtype
+from unidense_pl.predictor.muon import Muon
 
 Model = TypeVar("Model", bound=nn.Module)
 Part = TypeVar("Part")

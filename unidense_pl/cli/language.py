@@ -7,7 +7,6 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
-from unidense_pl.adaptation.scoring import figure_table
 from unidense_pl.cli.fitting import RunCLI
 from unidense_pl.cli.runs import fingerprint, result_settings
 from unidense_pl.errors import UserError
@@ -19,6 +18,7 @@ from unidense_pl.language.module import UniBoostModule
 from unidense_pl.language.network import STAGE, UniBoost
 from unidense_pl.language.scoring import score
 from unidense_pl.language.sets import Measured, Restored
+from unidense_pl.predictor.scoring import figure_table
 from unidense_pl.progress import aligned
 from unidense_pl.stages.keeping import FINAL
 

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 from unidense_pl.errors import UserError
 
 if TYPE_CHECKING:
-    from unidense_pl.adaptation.dense import DensePredictor
-    from unidense_pl.adaptation.predictor import Predictor
+    from unidense_pl.predictor.interface import DensePredictor
+    from unidense_pl.predictor.predictor import Predictor
 
 STAGE_COMMANDS = {
     "fit": "train stage 1 (--config pretrain.yaml), stage 2 (meta.yaml) or UniBoost (uniboost.yaml)",
@@ -179,8 +179,8 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _adapt(arguments: argparse.Namespace) -> None:
-    adapt = _heavy("adaptation.learning").adapt
-    from unidense_pl.adaptation.taskfile import check_replaceable
+    adapt = _heavy("predictor.adapt").adapt
+    from unidense_pl.predictor.taskfile import check_replaceable
 
     check_replaceable(arguments.out)
     names = "images", "labels", "kind", "ignore", "checkpoint", "backbone", "flip", "size", "validate", "seed"
@@ -190,7 +190,7 @@ def _adapt(arguments: argparse.Namespace) -> None:
 
 
 def _load(arguments: argparse.Namespace) -> "Predictor":
-    return _heavy("adaptation.predictor").load(arguments.task, arguments.checkpoint)
+    return _heavy("predictor.predictor").load(arguments.task, arguments.checkpoint)
 
 
 def _predict(arguments: argparse.Namespace) -> None:
@@ -218,7 +218,7 @@ def _describe(arguments: argparse.Namespace) -> None:
 
 
 def _write_predictions(predictor: "DensePredictor", images: Path, out: Path, probabilities: bool = False) -> None:
-    from unidense_pl.adaptation.writing import PREVIEWS, predict_folder
+    from unidense_pl.predictor.folder_prediction import PREVIEWS, predict_folder
 
     count, failures = predict_folder(predictor, images, out, probabilities)
     print(f"Wrote {count} predictions to {out}, with pictures in {out / PREVIEWS}")

@@ -9,10 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unidense_pl.adaptation.dense import DensePredictor
 from unidense_pl.adaptation.loop import precast
-from unidense_pl.adaptation.painting import class_colours
-from unidense_pl.adaptation.writing import PREVIEW_SIDE, readable
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_device, best_precision
 from unidense_pl.labels.encodings import ClassEncoding, show
@@ -22,7 +19,10 @@ from unidense_pl.labels.support import image_tensor
 from unidense_pl.language.names import BACKGROUND, plain, typed_names
 from unidense_pl.language.network import FUSED, UniBoost
 from unidense_pl.language.sets import Captions, Classified, Questions, Segments
-from unidense_pl.models.viewing import shrink
+from unidense_pl.predictor.folder_prediction import PREVIEW_SIDE, readable
+from unidense_pl.predictor.interface import DensePredictor
+from unidense_pl.predictor.multiscale import shrink
+from unidense_pl.predictor.previews import class_colours
 
 BATCH = 8
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from unidense_pl.labels.encodings import ClassEncoding, Encoding
 from unidense_pl.labels.images import Array, palette_table
 from unidense_pl.labels.support import nearest
-from unidense_pl.models.viewing import shrink
+from unidense_pl.predictor.multiscale import shrink
 
 UNLABELLED = 0.5, 0.5, 0.5
 

@@ -1,7 +1,7 @@
 import torch
 
-from unidense_pl.models import refiner
-from unidense_pl.models.refiner import Refiner, follow_edges
+from unidense_pl.predictor import refiner
+from unidense_pl.predictor.refiner import Refiner, follow_edges
 
 
 def test_bands_join_without_a_seam(monkeypatch):

@@ -1,12 +1,12 @@
 """The sizes at which a user's task works, fitted to its files. A "side" is that of a square of equal area."""
 
-from unidense_pl.adaptation.bases import Base
 from unidense_pl.labels.encodings import ClassEncoding
 from unidense_pl.labels.support import Support
 from unidense_pl.models.heads import VAEDecoderHead
-from unidense_pl.models.refiner import STRIDE
-from unidense_pl.models.viewing import Plan, Size, View
 from unidense_pl.models.vit import ViTBackbone
+from unidense_pl.predictor.base_weights import Base
+from unidense_pl.predictor.multiscale import Plan, Size, View
+from unidense_pl.predictor.refiner import STRIDE
 
 CLASS_SIDE = 896  # classes gain from every token
 VALUE_SIDES = 448, 336  # values need the whole scene in view

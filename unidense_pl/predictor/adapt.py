@@ -7,13 +7,8 @@ from pathlib import Path
 
 import torch
 
-from unidense_pl.adaptation.bases import Base
 from unidense_pl.adaptation.fewshot import learn_task, task_model
-from unidense_pl.adaptation.planning import make_plan, sized
-from unidense_pl.adaptation.predictor import Predictor
-from unidense_pl.adaptation.refining import train_refiner
 from unidense_pl.adaptation.ridge import Ridge
-from unidense_pl.adaptation.scoring import Scores, scorer
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_device, best_precision
 from unidense_pl.labels.encodings import KINDS, ClassEncoding, Kind
@@ -22,8 +17,13 @@ from unidense_pl.labels.pairs import Pictures, gather_pairs
 from unidense_pl.labels.support import Support, read_support
 from unidense_pl.models.network import TaskModel
 from unidense_pl.models.readout import Features
-from unidense_pl.models.viewing import Plan, Viewer
 from unidense_pl.parallel import background_map
+from unidense_pl.predictor.base_weights import Base
+from unidense_pl.predictor.multiscale import Plan, Viewer
+from unidense_pl.predictor.plan import make_plan, sized
+from unidense_pl.predictor.predictor import Predictor
+from unidense_pl.predictor.refiner_training import train_refiner
+from unidense_pl.predictor.scoring import Scores, scorer
 from unidense_pl.progress import progress
 
 MAX_SHOTS = 1000

@@ -13,10 +13,10 @@ from PIL import Image, ImageDraw
 from scenes import scene, write_set
 
 import unidense_pl
-from unidense_pl.adaptation.taskfile import read_task
 from unidense_pl.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
+from unidense_pl.predictor.taskfile import read_task
 
 
 def test_classes_with_no_checkpoint(tmp_path, capsys):

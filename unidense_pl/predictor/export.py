@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
-from unidense_pl.adaptation.predictor import Predictor
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
 from unidense_pl.labels.encodings import ClassEncoding
+from unidense_pl.predictor.predictor import Predictor
 
 PRODUCER = "unidense-pl"
 MOST_BYTES = 2**31 - 2**26  # of weights: a protobuf holds 2 GiB

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from unidense_pl.adaptation.dense import DensePredictor, probability_planes
-from unidense_pl.adaptation.painting import paint, thumbnail
 from unidense_pl.errors import UserError
 from unidense_pl.files import atomic, write_bytes
 from unidense_pl.labels.images import encode_prediction, is_prediction, write_planes
 from unidense_pl.labels.pairs import list_images
-from unidense_pl.models.viewing import Size
 from unidense_pl.parallel import background_map
+from unidense_pl.predictor.interface import DensePredictor, probability_planes
+from unidense_pl.predictor.multiscale import Size
+from unidense_pl.predictor.previews import paint, thumbnail
 from unidense_pl.progress import progress
 
 PREVIEWS, PROBABILITIES = "previews", "probabilities"

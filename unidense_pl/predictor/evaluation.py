@@ -9,9 +9,6 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from unidense_pl.adaptation.painting import class_colours, paint, paint_errors, thumbnail
-from unidense_pl.adaptation.predictor import Predictor
-from unidense_pl.adaptation.scoring import Scorer, Scores, figure, scorer
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, show
 from unidense_pl.labels.images import Array
@@ -20,10 +17,13 @@ from unidense_pl.labels.pairs import Pairs
 from unidense_pl.labels.support import nearest, read_support
 from unidense_pl.pages import Page, embedded
 from unidense_pl.parallel import background_map
+from unidense_pl.predictor.predictor import Predictor
+from unidense_pl.predictor.previews import class_colours, paint, paint_errors, thumbnail
+from unidense_pl.predictor.scoring import Scorer, Scores, figure, scorer
 from unidense_pl.progress import progress
 
 SHOWN, SIDE = 6, 384
-PAGE = Page("evaluate", "adaptation/evaluation.html")
+PAGE = Page("evaluate", "predictor/evaluation.html")
 
 
 class Case(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from unidense_pl.models.backbone import resize
 from unidense_pl.models.network import TaskModel
 from unidense_pl.models.readout import Features, Readout
-from unidense_pl.models.refiner import Refiner
+from unidense_pl.predictor.refiner import Refiner
 
 Size = tuple[int, int]
 MARGIN = 2  # tokens of a quarter's neighbours that it sees

@@ -14,8 +14,8 @@ from unidense_pl.adaptation.fewshot import seeded_weights
 from unidense_pl.adaptation.loop import Phase, tune
 from unidense_pl.labels.support import Support
 from unidense_pl.models.backbone import resize
-from unidense_pl.models.refiner import Refiner, follow_edges
-from unidense_pl.models.viewing import Plan
+from unidense_pl.predictor.multiscale import Plan
+from unidense_pl.predictor.refiner import Refiner, follow_edges
 from unidense_pl.progress import progress
 from unidense_pl.tasks.task import Classes, Task, labelled
 

@@ -9,12 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unidense_pl.adaptation.bases import Base
-from unidense_pl.adaptation.dense import DensePredictor
 from unidense_pl.adaptation.fewshot import task_model
 from unidense_pl.adaptation.loop import precast
-from unidense_pl.adaptation.scoring import Scores
-from unidense_pl.adaptation.taskfile import read_task, write_task
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_device, best_precision
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, encoding_from
@@ -23,8 +19,12 @@ from unidense_pl.labels.inference import Ignore
 from unidense_pl.labels.mask_classes import Code
 from unidense_pl.labels.pairs import Pictures, gather_pairs
 from unidense_pl.labels.support import image_tensor
-from unidense_pl.models.refiner import Refiner
-from unidense_pl.models.viewing import Plan, Viewer
+from unidense_pl.predictor.base_weights import Base
+from unidense_pl.predictor.interface import DensePredictor
+from unidense_pl.predictor.multiscale import Plan, Viewer
+from unidense_pl.predictor.refiner import Refiner
+from unidense_pl.predictor.scoring import Scores
+from unidense_pl.predictor.taskfile import read_task, write_task
 
 MOST_CLIPPED = 0.2  # of a 16-bit image's pixels
 
@@ -49,7 +49,7 @@ class Predictor(DensePredictor):
         report: Callable[[str], None] | None = print,
     ) -> Scores:
         """Score labelled images, given as to `adapt`. `page` names an HTML file to show the worst and best in."""
-        from unidense_pl.adaptation.evaluation import evaluate
+        from unidense_pl.predictor.evaluation import evaluate
 
         pairs = gather_pairs(labelled, images, labels)
         if report and pairs.unpaired:
@@ -58,7 +58,7 @@ class Predictor(DensePredictor):
 
     def export(self, path: str | Path) -> None:
         """Write an ONNX model from an image's pixels to what `predict` gives."""
-        from unidense_pl.adaptation.export import export
+        from unidense_pl.predictor.export import export
 
         export(self, Path(path).expanduser())
 

@@ -1,0 +1,1 @@
+"""A user's task: `adapt`, the refiner, task files, `predict`, `evaluate` and `export`."""
