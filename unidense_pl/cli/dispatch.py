@@ -13,10 +13,10 @@ import yaml
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 
 from unidense_pl.cli.configs import layers_for, read_config
-from unidense_pl.cli.fitting import RunCLI
+from unidense_pl.cli.run_cli import RunCLI
 from unidense_pl.cli.stages import StageCLI
 from unidense_pl.errors import UserError
-from unidense_pl.stages.ranks import RankedModule
+from unidense_pl.training.ddp import RankedModule
 
 LANGUAGE = "unidense_pl.language."
 

@@ -198,7 +198,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _segment(arguments: argparse.Namespace) -> None:
-    segmenter = _heavy("language.using").Segmenter(arguments.checkpoint, arguments.classes)
+    segmenter = _heavy("language.prediction").Segmenter(arguments.checkpoint, arguments.classes)
     print(f"Ids: {segmenter.legend()}", flush=True)
     _write_predictions(segmenter, arguments.images, arguments.out)
 
@@ -209,7 +209,7 @@ def _describe(arguments: argparse.Namespace) -> None:
     from unidense_pl.progress import announce
 
     failures: list[str] = []
-    describe = _heavy("language.using").describe
+    describe = _heavy("language.prediction").describe
     for image, text in describe(
         arguments.checkpoint, arguments.images, arguments.question, arguments.classes, failures
     ):

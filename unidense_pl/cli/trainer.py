@@ -14,8 +14,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_device, has_bf16
-from unidense_pl.reporting.dashboard import Dashboard
-from unidense_pl.stages.keeping import AtomicCheckpointIO
+from unidense_pl.training.checkpointing import AtomicCheckpointIO
+from unidense_pl.training.dashboard import Dashboard
 
 # The stages depend on these, so they are not settings.
 FIXED_TRAINER = {

@@ -16,7 +16,7 @@ from unidense_pl.language.network import STAGE, Levels, UniBoost
 from unidense_pl.language.sets import NO_CLASS, LabelledSet, Measured, Questions, Restored, Segments
 from unidense_pl.models.backbone import resize
 from unidense_pl.reporting.figures import examples
-from unidense_pl.stages.training import TrainingModule, touch
+from unidense_pl.training.step import TrainingModule, touch
 
 MOST_ANSWERS = 3129  # as is usual for VQA v2
 

@@ -1,1 +1,1 @@
-"""The three stages, as LightningModules around one network."""
+"""UniDense's three stages, as LightningModules."""

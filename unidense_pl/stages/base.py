@@ -12,9 +12,9 @@ from unidense_pl.errors import UserError
 from unidense_pl.models.network import UniDense
 from unidense_pl.moe.router import Usage
 from unidense_pl.reporting.scores import data_note
-from unidense_pl.stages.ranks import RankedModule
-from unidense_pl.stages.training import TrainingModule
 from unidense_pl.tasks.taskonomy import base_tasks, novel_tasks
+from unidense_pl.training.ddp import RankedModule
+from unidense_pl.training.step import TrainingModule
 
 
 class Stage(RankedModule):

@@ -15,8 +15,8 @@ from unidense_pl.moe.information import RunningInformation
 from unidense_pl.moe.router import RouterSet, Usage, side_by_side
 from unidense_pl.reporting.figures import examples
 from unidense_pl.stages.base import TrainingStage
-from unidense_pl.stages.training import touch
 from unidense_pl.tasks.taskonomy import BenchmarkTask, base_tasks
+from unidense_pl.training.step import touch
 
 
 class MultiTaskPretrainModule(TrainingStage):

@@ -14,8 +14,8 @@ from unidense_pl.cli.runs import fingerprint, saved_progress
 from unidense_pl.cli.trainer import FIXED_TRAINER, check_trainer, make_trainer, say
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
-from unidense_pl.stages.keeping import FINAL, LAST, UNFINISHED, KeepCheckpoints, write_final
-from unidense_pl.stages.ranks import RankedModule
+from unidense_pl.training.checkpointing import FINAL, LAST, UNFINISHED, KeepCheckpoints, write_final
+from unidense_pl.training.ddp import RankedModule
 
 DEFAULT_NAME = "unidense"
 

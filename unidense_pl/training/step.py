@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from unidense_pl.data.episodes import seeded
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import full_precision
-from unidense_pl.stages.ranks import RankedModule
+from unidense_pl.training.ddp import RankedModule
 
 
 class TrainingModule(RankedModule):
