@@ -13,9 +13,9 @@ import torch
 
 from unidense_pl.adaptation.fewshot import Recipe, embed, learn_task
 from unidense_pl.checkpoints import Checkpoint
+from unidense_pl.data.batches import read_views
+from unidense_pl.data.datamodule import TaskonomyDataModule
 from unidense_pl.data.episodes import problems, scoring_episode
-from unidense_pl.data.loading import read_views
-from unidense_pl.data.module import TaskonomyDataModule
 from unidense_pl.hardware import best_precision
 from unidense_pl.moe.experts import GroupedLinear
 from unidense_pl.moe.layers import MoEAttention, MoEMLP

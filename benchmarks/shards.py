@@ -20,7 +20,7 @@ from PIL import Image
 from unidense_pl.data.rooms.labels import view_files
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
-from unidense_pl.data.views import BUILDINGS, KINDS, file_name
+from unidense_pl.data.taskonomy.files import BUILDINGS, KINDS, file_name
 
 DISTINCT_VIEWS = 8
 TRAINING_VIEWS = 275_000
@@ -58,10 +58,10 @@ def time_loader(shards: str) -> None:
     """One epoch on one core, as a worker reads it, and then the labels, which training makes on the device."""
     import torch
 
+    from unidense_pl.data.batches import read_views
     from unidense_pl.data.episodes import training_batch
-    from unidense_pl.data.loading import read_views
+    from unidense_pl.data.loader import loader
     from unidense_pl.data.shards import Shards, Split
-    from unidense_pl.data.streams import loader
     from unidense_pl.tasks.taskonomy import TASKS
 
     torch.set_num_threads(1)

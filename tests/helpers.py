@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from unidense_pl.checkpoints import read_checkpoint
 from unidense_pl.cli.main import main
-from unidense_pl.data.loading import read_views
+from unidense_pl.data.batches import read_views
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from unidense_pl.adaptation.fewshot import embed
 from unidense_pl.adaptation.ridge import solve_readout
-from unidense_pl.data.loading import Views
+from unidense_pl.data.batches import Views
 from unidense_pl.hardware import best_precision
 from unidense_pl.models.heads import Aggregation
 from unidense_pl.models.meta import MetaRouters

@@ -9,7 +9,7 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch import nn
 
 from unidense_pl.adaptation.fewshot import Recipe
-from unidense_pl.data.loading import Views
+from unidense_pl.data.batches import Views
 from unidense_pl.data.rooms.labels import view_files
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish

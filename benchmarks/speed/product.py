@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from unidense_pl.adaptation.fewshot import learn_task
 from unidense_pl.checkpoints import Checkpoint
+from unidense_pl.data.batches import Views
+from unidense_pl.data.datamodule import TaskonomyDataModule
 from unidense_pl.data.episodes import Episode
-from unidense_pl.data.loading import Views
-from unidense_pl.data.module import TaskonomyDataModule
 from unidense_pl.hardware import best_precision
 from unidense_pl.labels.encodings import ValueEncoding
 from unidense_pl.models.heads import LightHead, VAEDecoderHead

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
+from unidense_pl.data.datamodule import TaskonomyDataModule
 from unidense_pl.data.episodes import EpisodeSource, problems, training_batch
-from unidense_pl.data.module import TaskonomyDataModule
 from unidense_pl.data.shards import Shards, Split
 from unidense_pl.tasks.taskonomy import CLASSES, base_tasks
 

@@ -9,10 +9,10 @@ import webdataset
 from helpers import cli, refusal
 from PIL import Image
 
-from unidense_pl.data.catalogue import RawView, Source
 from unidense_pl.data.prepare import _pack
 from unidense_pl.data.shards import Shards, Split
-from unidense_pl.data.views import KINDS, resize_view
+from unidense_pl.data.taskonomy.catalogue import RawView, Source
+from unidense_pl.data.taskonomy.files import KINDS, resize_view
 from unidense_pl.errors import UserError
 
 OPTIONS = ["--size", 64, "--shard-views", 17]

@@ -4,7 +4,7 @@ import torch
 from helpers import cli, refusal
 from PIL import Image
 
-from unidense_pl.data.loading import Views, _stack
+from unidense_pl.data.batches import Views, _stack
 from unidense_pl.data.rooms.labels import view_files
 from unidense_pl.data.rooms.raycast import photograph, unit
 from unidense_pl.data.rooms.scene import furnish

@@ -5,9 +5,9 @@ import torch
 from helpers import cli, fit, read, save_diffusion
 
 from unidense_pl.adaptation.fewshot import Recipe, learn_task
-from unidense_pl.data import module as data_module
+from unidense_pl.data import datamodule as data_module
+from unidense_pl.data.datamodule import TaskonomyDataModule
 from unidense_pl.data.episodes import Request
-from unidense_pl.data.module import TaskonomyDataModule
 from unidense_pl.models.heads import LightHead, VAEDecoderHead
 from unidense_pl.models.network import UniDense
 from unidense_pl.models.unet import MoEUNetBackbone

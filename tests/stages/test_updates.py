@@ -12,8 +12,8 @@ from helpers import changed, cli, fit, read, relative_error, snapshot, weights
 from unidense_pl.adaptation.fewshot import Recipe, learn_task
 from unidense_pl.adaptation.loop import precast
 from unidense_pl.checkpoints import read_checkpoint, write_checkpoint
+from unidense_pl.data.datamodule import TaskonomyDataModule
 from unidense_pl.data.episodes import Request, training_batch
-from unidense_pl.data.module import TaskonomyDataModule
 from unidense_pl.models.heads import VAEDecoderHead
 from unidense_pl.models.unet import MoEUNetBackbone
 from unidense_pl.moe.information import mutual_information

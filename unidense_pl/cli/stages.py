@@ -12,7 +12,7 @@ from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.cli.configs import STAGES
 from unidense_pl.cli.run_cli import DEFAULT_NAME, RunCLI
 from unidense_pl.cli.runs import earlier_checkpoint, fingerprint, result_settings, stage_folder
-from unidense_pl.data.module import TaskonomyDataModule
+from unidense_pl.data.datamodule import TaskonomyDataModule
 from unidense_pl.data.shards import Shards
 from unidense_pl.reporting.scores import SCORES, data_note, score_table, write_scores
 from unidense_pl.stages.base import Stage

@@ -1,1 +1,1 @@
-"""Files: Taskonomy downloads, rendered rooms, shards, and the images and labels that users bring."""
+"""The stages' data: `prepare`, shards, batches and episodes, and rendered rooms."""

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from webdataset import TarWriter
 
-from unidense_pl.data.catalogue import Catalogue, RawView, Source
 from unidense_pl.data.shards import FORMAT, INDEX, MANIFEST, VERSION, encode_member, index_name
-from unidense_pl.data.views import BUILDINGS, KINDS, LAST_CLASS, decode_png, resize_view
+from unidense_pl.data.taskonomy.catalogue import Catalogue, RawView, Source
+from unidense_pl.data.taskonomy.files import BUILDINGS, KINDS, LAST_CLASS, decode_png, resize_view
 from unidense_pl.errors import UserError
 from unidense_pl.files import atomic, write_bytes, write_json
 from unidense_pl.parallel import parallel_map

@@ -20,7 +20,7 @@ import tifffile
 from fsspec.core import url_to_fs
 from numpy.typing import NDArray
 
-from unidense_pl.data.views import Pixels, resize_view
+from unidense_pl.data.taskonomy.files import Pixels, resize_view
 from unidense_pl.errors import UserError
 from unidense_pl.files import check_format
 

@@ -12,8 +12,8 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from unidense_pl.data.episodes import spread_evenly
+from unidense_pl.data.loader import StreamedData
 from unidense_pl.data.rooms.render import RECORD
-from unidense_pl.data.streams import StreamedData
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import Encoding
 from unidense_pl.language.batches import Draw, Turns, read_batch

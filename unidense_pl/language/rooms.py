@@ -18,7 +18,7 @@ from unidense_pl.data.rooms.labels import as_bytes
 from unidense_pl.data.rooms.raycast import View, aimed, photograph
 from unidense_pl.data.rooms.render import claim
 from unidense_pl.data.rooms.scene import Room, build, lamp, material, reach_of, turn, walls
-from unidense_pl.data.views import rendered_png
+from unidense_pl.data.taskonomy.files import rendered_png
 from unidense_pl.files import write_bytes, write_json
 from unidense_pl.parallel import parallel_map
 from unidense_pl.progress import progress

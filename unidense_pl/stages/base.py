@@ -7,7 +7,7 @@ import torch
 
 from unidense_pl.adaptation.loop import precast
 from unidense_pl.checkpoints import Checkpoint
-from unidense_pl.data.module import TaskonomyDataModule
+from unidense_pl.data.datamodule import TaskonomyDataModule
 from unidense_pl.errors import UserError
 from unidense_pl.models.network import UniDense
 from unidense_pl.moe.router import Usage

@@ -6,8 +6,8 @@ from typing import Any, Literal
 from torch import Tensor
 
 from unidense_pl.adaptation.fewshot import Recipe, learn_task
+from unidense_pl.data.batches import Views
 from unidense_pl.data.episodes import Episode
-from unidense_pl.data.loading import Views
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
 from unidense_pl.moe.router import Usage

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from unidense_pl.adaptation.fewshot import Recipe, embed, learn_task
 from unidense_pl.adaptation.loop import bind
+from unidense_pl.data.batches import Views
 from unidense_pl.data.episodes import Episode
-from unidense_pl.data.loading import Views
 from unidense_pl.errors import UserError
 from unidense_pl.moe.router import Usage
 from unidense_pl.reporting.figures import examples

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from unidense_pl.data.loading import Views
+from unidense_pl.data.batches import Views
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.heads import Head
 from unidense_pl.models.network import Inputs, UniDense

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from unidense_pl.data.rooms.labels import view_files
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
-from unidense_pl.data.views import BUILDINGS, PAPER_TEST_BUILDING, SPLIT_OF, file_name, rendered_png
+from unidense_pl.data.taskonomy.files import BUILDINGS, PAPER_TEST_BUILDING, SPLIT_OF, file_name, rendered_png
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes, write_json
 from unidense_pl.parallel import parallel_map

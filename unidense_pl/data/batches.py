@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unidense_pl.data.episodes import Episode, Request
 from unidense_pl.data.shards import Split
-from unidense_pl.data.views import Pixels
+from unidense_pl.data.taskonomy.files import Pixels
 from unidense_pl.tasks.taskonomy import BenchmarkTask
 
 Step = Sequence[Request | Episode[Request]]

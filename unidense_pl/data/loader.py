@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
-from unidense_pl.data.views import MAX_SIZE, MIN_SIZE
+from unidense_pl.data.taskonomy.files import MAX_SIZE, MIN_SIZE
 from unidense_pl.errors import UserError
 from unidense_pl.parallel import cores
 

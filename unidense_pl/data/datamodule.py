@@ -8,6 +8,7 @@ from typing import Any, Literal
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
+from unidense_pl.data.batches import Step, read_views
 from unidense_pl.data.episodes import (
     Episode,
     EpisodeSource,
@@ -17,10 +18,9 @@ from unidense_pl.data.episodes import (
     spread_evenly,
     training_batch,
 )
-from unidense_pl.data.loading import Step, read_views
+from unidense_pl.data.loader import StreamedData
 from unidense_pl.data.shards import Shards, Split
-from unidense_pl.data.streams import StreamedData
-from unidense_pl.data.views import PAPER_TEST_BUILDING
+from unidense_pl.data.taskonomy.files import PAPER_TEST_BUILDING
 from unidense_pl.errors import UserError
 from unidense_pl.tasks.taskonomy import CLASSES, base_tasks, novel_tasks
 

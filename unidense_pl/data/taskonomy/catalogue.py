@@ -12,7 +12,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from unidense_pl.data.views import FILE_NAME, KINDS, SPLIT_OF, kind_named
+from unidense_pl.data.taskonomy.files import FILE_NAME, KINDS, SPLIT_OF, kind_named
 from unidense_pl.errors import UserError
 from unidense_pl.progress import progress
 

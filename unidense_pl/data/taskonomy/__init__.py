@@ -1,0 +1,1 @@
+"""A download of Taskonomy: its files, and how they are found and packed."""
