@@ -23,7 +23,7 @@ from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import TaskModel
 from unidense_pl.models.unet import MoEUNetBackbone
 from unidense_pl.moe.layers import MoEBlock
-from unidense_pl.predictor.multiscale import Plan, View, Viewer
+from unidense_pl.predictor.multiscale import Look, Plan, Viewer
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.stages.meta import MetaRouterModule
 from unidense_pl.stages.pretrain import MultiTaskPretrainModule
@@ -47,7 +47,7 @@ class Product(nn.Module):
         if task not in self.predictors:
             name, size = self.stage1.tasks[0].name, (self.sizes.side,) * 2
             model = task or TaskModel(self.stage1.network, self.stage1.routers[name], self.stage1.readouts[name])
-            viewer = Viewer(model, Plan(size, (View(size),), size, None))
+            viewer = Viewer(model, Plan(size, (Look(size),), size, None))
             self.predictors[task] = Predictor(viewer, {}, ValueEncoding([0], [1], "float32"), None, None)
         return self.predictors[task].output(views.images())
 

@@ -159,7 +159,7 @@ def test_normals_come_back_as_unit_vectors(tiny_vit):
     vectors = np.array([[0, 0, 1], [0.6, 0, 0.8], [0, -0.8, 0.6]])
     images, labels = zip(*((image, vectors[ids]) for image, ids in map(scene, range(3))), strict=True)
     predictor = unidense_pl.adapt(images=images, labels=labels, backbone=tiny_vit, report=None)
-    assert not any(view.flipped for view in predictor.viewer.plan.views)
+    assert not any(look.flipped for look in predictor.viewer.plan.looks)
     predicted = predictor.predict(scene(7)[0])
     assert np.allclose(np.linalg.norm(predicted, axis=2), 1, atol=1e-5)
     angle = np.degrees(np.arccos((predicted * vectors[scene(7)[1]]).sum(2).clip(max=1))).mean()

@@ -1,6 +1,6 @@
 """A task's model for whole images: it looks at each in one or more ways, and refines the mean of what it sees."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial, reduce
 from typing import Any
 
@@ -18,7 +18,7 @@ MARGIN = 2  # tokens of a quarter's neighbours that it sees
 
 
 @dataclass(frozen=True)
-class View:
+class Look:
     size: Size
     flipped: bool = False
     quartered: bool = False  # in four passes, since attention over all of it would cost more and see no better
@@ -30,14 +30,18 @@ class Plan:
     """The sizes at which a task works, whatever the size of an image."""
 
     size: Size  # of the input
-    views: tuple[View, ...]
-    coarse: Size  # where the views' outputs meet
+    looks: tuple[Look, ...]
+    coarse: Size  # where the looks' outputs meet
     grid: Size | None  # of the refiner's output, if there is one
+
+    def record(self) -> dict[str, Any]:
+        looks = [asdict(look) for look in self.looks]
+        return {"size": self.size, "views": looks, "coarse": self.coarse, "grid": self.grid}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Plan":
-        views = tuple(View(**view | {"size": tuple(view["size"])}) for view in record["views"])
-        return cls(tuple(record["size"]), views, tuple(record["coarse"]), record["grid"] and tuple(record["grid"]))
+        looks = tuple(Look(**look | {"size": tuple(look["size"])}) for look in record["views"])
+        return cls(tuple(record["size"]), looks, tuple(record["coarse"]), record["grid"] and tuple(record["grid"]))
 
 
 def shrink(image: Tensor, size: Size) -> Tensor:
@@ -58,26 +62,26 @@ class Viewer(nn.Module):
         return self.refiner.whole(shrink(image, (2 * self.plan.grid[0], 2 * self.plan.grid[1])), maps)
 
     def look(self, image: Tensor) -> list[Features]:
-        """Upright features for each view."""
-        return [self._look(shrink(image, view.size), view) for view in self.plan.views]
+        """Upright features for each look."""
+        return [self._look(shrink(image, look.size), look) for look in self.plan.looks]
 
     def read(self, readout: Readout, seen: list[Features]) -> Tensor:
         return reduce(torch.add, (resize(readout(features), self.plan.coarse) for features in seen)) / len(seen)
 
-    def _look(self, image: Tensor, view: View) -> Features:
+    def _look(self, image: Tensor, look: Look) -> Features:
         network = self.model.network
-        if view.flipped:
+        if look.flipped:
             image = image.flip(-1)
-        if view.quartered:
-            rows, columns = (side // 2 + MARGIN * network.backbone.stride for side in view.size)
+        if look.quartered:
+            rows, columns = (side // 2 + MARGIN * network.backbone.stride for side in look.size)
             halves = image[..., :rows, :], image[..., -rows:, :]
             image = torch.cat([part for half in halves for part in (half[..., :columns], half[..., -columns:])])
         features, _ = self.model.features(network.encode(image))
-        if view.quartered:
-            features = features.map(partial(_join, seen=(rows, columns), whole=view.size))
-        if view.blurred:
+        if look.quartered:
+            features = features.map(partial(_join, seen=(rows, columns), whole=look.size))
+        if look.blurred:
             features = features.map(lambda maps: _blur(_blur(maps.float())))
-        return features.map(partial(torch.flip, dims=[-1])) if view.flipped else features
+        return features.map(partial(torch.flip, dims=[-1])) if look.flipped else features
 
 
 def _join(quarters: Tensor, seen: Size, whole: Size) -> Tensor:

@@ -5,11 +5,11 @@ from unidense_pl.labels.support import Support
 from unidense_pl.models.heads import VAEDecoderHead
 from unidense_pl.models.vit import ViTBackbone
 from unidense_pl.predictor.base_weights import Base
-from unidense_pl.predictor.multiscale import Plan, Size, View
+from unidense_pl.predictor.multiscale import Look, Plan, Size
 from unidense_pl.predictor.refiner import STRIDE
 
 CLASS_SIDE = 896  # classes gain from every token
-VALUE_SIDES = 448, 336  # values need the whole scene in view
+VALUE_SIDES = 448, 336  # values need the whole scene in look
 MOST_ZOOM, LEAST_SIDE = 3, 224
 COARSE_SIDE = 256
 CELLS_ACROSS = 2  # the refiner's grid puts this many cells across the labels' thin structures
@@ -23,23 +23,23 @@ def sized(support: Support, side: float, multiple: int) -> Size:
 
 
 def make_plan(base: Base, support: Support, flip: bool, side: int | None) -> Plan:
-    """`side` overrides that of the largest view."""
+    """`side` overrides that of the largest look."""
     native, stride = (support.shape[0] * support.shape[1]) ** 0.5, base.network.backbone.stride
     useful = max(LEAST_SIDE, MOST_ZOOM * native)
-    views: tuple[View, ...]
+    looks: tuple[Look, ...]
     if not isinstance(base.network.backbone, ViTBackbone) or isinstance(base.network.head, VAEDecoderHead):
-        views = (View(sized(support, side or max(base.trained_size, LEAST_SIDE), stride)),)  # a VAE is too costly
+        looks = (Look(sized(support, side or max(base.trained_size, LEAST_SIDE), stride)),)  # a VAE is too costly
     elif isinstance(support.encoding, ClassEncoding):
         largest = side or min(CLASS_SIDE, useful)
-        views = (View(sized(support, largest, 2 * stride), quartered=largest > 560),)
+        looks = (Look(sized(support, largest, 2 * stride), quartered=largest > 560),)
     else:
         scale = (side or min(VALUE_SIDES[0], useful)) / VALUE_SIDES[0]
         smooth = support.thickness * scale * VALUE_SIDES[1] > stride
         sizes = [sized(support, scale * wanted, stride) for wanted in VALUE_SIDES]
-        views = tuple(View(size, flipped, blurred=smooth) for size in sizes for flipped in (False, True)[: 1 + flip])
+        looks = tuple(Look(size, flipped, blurred=smooth) for size in sizes for flipped in (False, True)[: 1 + flip])
 
     coarse = min(COARSE_SIDE, native)
     most = min(MOST_CELLS, MOST_OUTPUTS / support.encoding.task.channels) ** 0.5
     grid = sized(support, max(coarse, min(CELLS_ACROSS / support.thickness, native, most)), STRIDE)
-    size = max(views[0].size, (2 * grid[0], 2 * grid[1]))
-    return Plan(size, views, sized(support, coarse, STRIDE), grid)
+    size = max(looks[0].size, (2 * grid[0], 2 * grid[1]))
+    return Plan(size, looks, sized(support, coarse, STRIDE), grid)

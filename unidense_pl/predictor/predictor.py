@@ -67,7 +67,7 @@ class Predictor(DensePredictor):
         shared = ("network.backbone.",) if "architecture" in self.base else ("network.", "projections.")
         state = self.viewer.state_dict()
         tensors = {name: tensor for name, tensor in state.items() if not name.removeprefix("model.").startswith(shared)}
-        record = {"base": self.base, "encoding": asdict(self.encoding), "plan": asdict(self.viewer.plan)}
+        record = {"base": self.base, "encoding": asdict(self.encoding), "plan": self.viewer.plan.record()}
         write_task(Path(path).expanduser(), record | {"white": self.white, "ignore": self.ignore}, tensors)
 
     def prepare(self, image: Picture) -> tuple[Tensor, tuple[int, int]]:

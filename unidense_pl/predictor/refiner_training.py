@@ -72,7 +72,7 @@ def train_refiner(
         tuned = tune(refiner, zip(bar), loss, [Phase(steps, {"": ADAM_RATE}, muon={"body": MUON_RATE})])
     refiner.load_state_dict(refiner.state_dict() | tuned)
 
-    trust = 0.0 if plan.views[0].blurred else USUAL_TRUST
+    trust = 0.0 if plan.looks[0].blurred else USUAL_TRUST
     if judges:
         unseen, errors = list(batches(judges, JUDGED_BATCHES)), {}
         for share, handicap in TRUSTS.items():
