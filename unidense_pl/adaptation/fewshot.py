@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from unidense_pl.adaptation.jitter import jittered
-from unidense_pl.adaptation.loop import Phase, bind, precast, tune
+from unidense_pl.adaptation.loop import bind, precast, tune
 from unidense_pl.adaptation.ridge import solve_readout
 from unidense_pl.adaptation.trainable import Rest, opened
 from unidense_pl.errors import UserError
@@ -54,9 +54,9 @@ class Recipe:
         if not 0 <= self.shift <= 0.5:
             raise UserError(f"the recipe's shift is {self.shift}, and must be from 0 to 0.5.")
 
-    def phases(self) -> list[Phase]:
-        rates = {"routers": self.router_lr, "readout": self.readout_lr, "network": self.rest_scale * self.readout_lr}
-        return [Phase(self.steps, rates)]
+    def rates(self) -> dict[str, float]:
+        """For each part of a `TaskModel`."""
+        return {"routers": self.router_lr, "readout": self.readout_lr, "network": self.rest_scale * self.readout_lr}
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def learn_task(
         return task.loss(twin(shown)[0], truth).sum() / batch_size
 
     with bar(_batches(len(images), recipe.batch_size, generator), "tuning", recipe.steps) as batches:
-        return Adapted(model, tune(quick, map(parts, batches), loss, recipe.phases()))
+        return Adapted(model, tune(quick, map(parts, batches), loss, recipe.steps, recipe.rates()))
 
 
 def _examples(model: TaskModel, inputs: Inputs, labels: Tensor, batch_size: int) -> Iterator[tuple[Features, Tensor]]:

@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024): momentum, made orthogonal before it is applied."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,14 +12,15 @@ POLYNOMIAL = 3.4445, -4.7750, 2.0315  # applied five times, it takes every singu
 class Muon(torch.optim.Optimizer):
     """torch's own takes no convolution kernels, and works in bf16, which most CPUs can only emulate."""
 
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        super().__init__(groups, {})
+    def __init__(self, kernels: Iterable[Tensor], lr: float) -> None:
+        super().__init__(kernels, {"lr": lr})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for kernel in group["params"]:
-                mean = self.state[kernel].setdefault("mean", torch.zeros_like(kernel)).lerp_(kernel.grad, 1 - MOMENTUM)
+                mean = self.state[kernel].setdefault("mean", torch.zeros_like(kernel))
+                mean.lerp_(kernel.grad, 1 - MOMENTUM)
                 direction = orthogonal(kernel.grad.lerp(mean, MOMENTUM).flatten(1))
                 kernel.sub_(direction.view(kernel.shape), alpha=group["lr"])
 

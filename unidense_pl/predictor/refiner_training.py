@@ -4,17 +4,20 @@ Places are (x, y) from -1 to 1 across an image, as `grid_sample` takes them. A "
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from unidense_pl.adaptation.fewshot import seeded_weights
-from unidense_pl.adaptation.loop import Phase, tune
+from unidense_pl.adaptation.loop import add_gradient, check_finite
+from unidense_pl.hardware import full_precision
 from unidense_pl.labels.support import Support
 from unidense_pl.models.backbone import resize
 from unidense_pl.predictor.multiscale import Plan
+from unidense_pl.predictor.muon import Muon
 from unidense_pl.predictor.refiner import Refiner, follow_edges
 from unidense_pl.progress import progress
 from unidense_pl.tasks.task import Classes, Task, labelled
@@ -22,6 +25,7 @@ from unidense_pl.tasks.task import Classes, Task, labelled
 CROP, BATCH = 48, 8
 PASSES, LEAST_STEPS, MOST_STEPS = 8, 50, 600
 ADAM_RATE, MUON_RATE = 3e-3, 0.02
+RISING, FALLING = 0.05, 0.7  # the shares of the steps over which the rates rise at first, and fall at the end
 ZOOM, STRETCH, TURN = 0.35, 0.175, 0.2  # the most, as logarithms and in radians
 USUAL_TRUST = 0.7  # the readout errs in other places than the refiner, so a mixture beats both
 TRUSTS = {0.0: 0.9, USUAL_TRUST: 1.0, 1.0: 1.0}  # each with a factor on its error: a small gain on few images is luck
@@ -69,8 +73,7 @@ def train_refiner(
     steps = min(max(PASSES * len(pupils) * math.prod(grid) // (BATCH * CROP**2), LEAST_STEPS), MOST_STEPS)
     refiner.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     with progress(batches(pupils, steps), "refining", steps, disable=not verbose) as bar:
-        tuned = tune(refiner, zip(bar), loss, [Phase(steps, {"": ADAM_RATE}, muon={"body": MUON_RATE})])
-    refiner.load_state_dict(refiner.state_dict() | tuned)
+        _descend(refiner, bar, loss, steps)
 
     trust = 0.0 if plan.looks[0].blurred else USUAL_TRUST
     if judges:
@@ -81,6 +84,27 @@ def train_refiner(
         trust = min(errors, key=errors.__getitem__)
     refiner.trust.fill_(trust)
     return refiner
+
+
+def _descend(refiner: Refiner, batches: Iterable[Batch], loss: Callable[[Refiner, Batch], Tensor], steps: int) -> None:
+    """Kernels that start from random learn faster with Muon than with Adam."""
+    parameters = dict(refiner.named_parameters())
+    kernels = {name: p for name, p in parameters.items() if name.startswith("body.") and p.ndim > 1}
+    others = [p for name, p in parameters.items() if name not in kernels]
+    optimizers = [torch.optim.Adam(others, ADAM_RATE, fused=True), Muon(kernels.values(), MUON_RATE)]
+
+    def rate_scale(step: int) -> float:
+        return min((step + 1) / (RISING * steps), (1 - step / steps) / FALLING, 1)
+
+    schedules = [LambdaLR(optimizer, rate_scale) for optimizer in optimizers]
+    for batch in batches:
+        value = add_gradient(refiner, batch, loss)
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            with full_precision(value.device):
+                optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+    check_finite(value)
 
 
 def _ties(support: Support, indices: list[int], size: tuple[int, int]) -> Tensor:
