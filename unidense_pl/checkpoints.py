@@ -11,7 +11,7 @@ from torch import Tensor
 
 from unidense_pl.errors import UserError
 from unidense_pl.files import atomic, check_format
-from unidense_pl.models.convolution import speed_up
+from unidense_pl.models.convolution import store_channels_last
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
 
@@ -82,7 +82,7 @@ class Checkpoint:
     def network(self) -> UniDense:
         network = UniDense.shell(self.header["architecture"])
         network.load_state_dict(self.part("network"), assign=True)
-        speed_up(network)
+        store_channels_last(network)
         return network
 
     def meta_routers(self, network: UniDense) -> MetaRouters:

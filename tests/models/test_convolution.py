@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from helpers import relative_error
 from torch import nn
 
-from unidense_pl.models import convolution, winograd
+from unidense_pl.models import convolution
 from unidense_pl.models.norm import group_norm
 
 
@@ -18,17 +18,15 @@ from unidense_pl.models.norm import group_norm
 @pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
 def test_outputs_and_gradients_at_any_size(doubled, bf16, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(winograd, "BLOCK_KERNELS", 1)
     rng = random.Random(0)
     for _ in range(25):
-        monkeypatch.setattr(convolution, "LEAST_PIXELS", rng.choice([0, 0, 10**6]))
-        monkeypatch.setattr(winograd, "BAND_TILES", rng.choice([1, 7, 256]))
+        longest = rng.choice([2, 19])  # a few pixels take another path
         layer = convolution.Convolution(rng.randint(1, 40), rng.randint(1, 40), 3, padding=1, bias=rng.random() < 0.7)
         layer.to(device, memory_format=torch.channels_last)
-        x = torch.randn(rng.randint(1, 3), layer.in_channels, rng.randint(1, 19), rng.randint(1, 19))
+        x = torch.randn(rng.randint(1, 3), layer.in_channels, rng.randint(1, longest), rng.randint(1, longest))
         x = x.to(device, memory_format=rng.choice([torch.channels_last, torch.contiguous_format])).requires_grad_()
         with torch.autocast(device, torch.bfloat16, enabled=bf16):
-            output = layer(x, doubled)
+            output = layer.doubled(x) if doubled else layer(x)
         large = x.repeat_interleave(1 + doubled, 2).repeat_interleave(1 + doubled, 3)
         expected = F.conv2d(large.double(), *(p.double() for p in layer.parameters()), padding=1)
         direction, leaves = torch.randn_like(output) + 1, [x, *layer.parameters()]

@@ -7,36 +7,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unidense_pl.models import winograd
 from unidense_pl.models.norm import group_norm
-
-# Below these, preparing the kernels or the tiles costs more than it saves. In bf16 that grows with the channels.
-LEAST_CHANNELS, LEAST_PIXELS = 64, 256
 
 
 class Convolution(nn.Conv2d):
     """3 x 3, with stride 1 and padding 1."""
 
-    def forward(self, x: Tensor, doubled: bool = False) -> Tensor:
-        """If `doubled`, of `x` upsampled by two to the nearest pixel."""
-        pixels, free = len(x) * x.shape[2] * x.shape[3] * 4**doubled, not torch.compiler.is_exporting()
-        exact = x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
-        large = pixels >= (LEAST_PIXELS if exact else self.in_channels // 2)
-        if large and exact and free and x.is_cpu:
-            return winograd.convolve(x, self.weight, self.bias, doubled)
-        if doubled and free and pixels >= 2 * self.in_channels:
-            # The nine pixels under a kernel are only four, so add the weights that meet.
-            # Not avg_pool2d, whose channels-last gradient on CUDA is wrong with padding in torch 2.11.
-            padded = F.pad(self.weight.flip(2, 3), [1] * 4)
-            rows = padded[:, :, 1:] + padded[:, :, :-1]
-            kernel = (rows[..., 1:] + rows[..., :-1]).transpose(0, 1)
-            return F.conv_transpose2d(x, kernel, self.bias, stride=2, padding=1)
-        x = F.interpolate(x, scale_factor=2) if doubled else x
-        if large or not free or not x.is_cpu:
+    @classmethod
+    def sharing(cls, layer: nn.Conv2d) -> "Convolution":
+        """With the very parameters of `layer`."""
+        twin = cls(layer.in_channels, layer.out_channels, 3, padding=1, device="meta")
+        twin.weight = layer.weight
+        twin.bias = layer.bias
+        return twin
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu or torch.compiler.is_exporting() or _pixels(x) >= self.in_channels // 2:
             return super().forward(x)
         # For a few pixels, torch's own would spend its time on rearranging the kernels.
-        patches = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, 5)
-        return F.linear(patches.flatten(3), self.weight.permute(0, 2, 3, 1).flatten(1), self.bias).permute(0, 3, 1, 2)
+        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
+        patches = padded.unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, 5).flatten(3)
+        kernels = self.weight.permute(0, 2, 3, 1).flatten(1)
+        return F.linear(patches, kernels, self.bias).permute(0, 3, 1, 2)
+
+    def doubled(self, x: Tensor) -> Tensor:
+        """The convolution of `x` upsampled by two to the nearest pixel."""
+        # For a few pixels, preparing the kernel below costs more than it saves.
+        if torch.compiler.is_exporting() or _pixels(x) < self.in_channels / 2:
+            return self(F.interpolate(x, scale_factor=2))
+        # The nine pixels under a kernel are only four, so add the weights that meet.
+        # Not avg_pool2d, whose channels-last gradient on CUDA is wrong with padding in torch 2.11.
+        padded = F.pad(self.weight.flip(2, 3), [1] * 4)
+        rows = padded[:, :, 1:] + padded[:, :, :-1]
+        kernel = (rows[..., 1:] + rows[..., :-1]).transpose(0, 1)
+        return F.conv_transpose2d(x, kernel, self.bias, stride=2, padding=1)
+
+
+def _pixels(x: Tensor) -> int:
+    return len(x) * x.shape[2] * x.shape[3]
 
 
 class Upsampler(nn.Module):
@@ -44,13 +52,12 @@ class Upsampler(nn.Module):
 
     def __init__(self, upsampler: Any) -> None:
         super().__init__()
-        self.conv = upsampler.conv
+        self.conv = Convolution.sharing(upsampler.conv)
 
     def forward(self, x: Tensor, size: Sequence[int] | None = None) -> Tensor:
-        doubled = 2 * x.shape[2], 2 * x.shape[3]
-        if isinstance(self.conv, Convolution) and tuple(size or doubled) == doubled:
-            return self.conv(x, doubled=True)
-        return self.conv(F.interpolate(x, tuple(size or doubled)))
+        if size is None or tuple(size) == (2 * x.shape[2], 2 * x.shape[3]):
+            return self.conv.doubled(x)
+        return self.conv(F.interpolate(x, tuple(size)))
 
 
 class Residual(nn.Module):
@@ -58,11 +65,15 @@ class Residual(nn.Module):
 
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.norm1, self.conv1, self.norm2, self.conv2 = block.norm1, block.conv1, block.norm2, block.conv2
+        self.norm1 = block.norm1
+        self.conv1 = Convolution.sharing(block.conv1)
+        self.norm2 = block.norm2
+        self.conv2 = Convolution.sharing(block.conv2)
         self.conv_shortcut = block.conv_shortcut
 
     def forward(self, x: Tensor, temb: None = None) -> Tensor:
-        change = self.conv2(activate(self.norm2, self.conv1(activate(self.norm1, x))))
+        hidden = self.conv1(activate(self.norm1, x))
+        change = self.conv2(activate(self.norm2, hidden))
         return change.add_(x if self.conv_shortcut is None else self.conv_shortcut(x))
 
 
@@ -71,11 +82,8 @@ def activate(norm: nn.GroupNorm, x: Tensor) -> Tensor:
     return F.silu(x, inplace=not x.requires_grad)
 
 
-def speed_up(module: nn.Module) -> None:
-    """Store kernels with channels last, which activations then follow, and take the faster ways where they apply."""
+def store_channels_last(module: nn.Module) -> None:
+    """Store kernels with channels last, which is faster, and which activations then follow."""
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d) and layer.kernel_size == (3, 3):
             layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
-            plain = (layer.stride, layer.padding, layer.padding_mode) == ((1, 1), (1, 1), "zeros")
-            if plain and min(layer.weight.shape[:2]) >= LEAST_CHANNELS:
-                layer.__class__ = Convolution

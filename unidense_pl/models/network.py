@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unidense_pl.models.backbone import Backbone
-from unidense_pl.models.convolution import speed_up
+from unidense_pl.models.convolution import store_channels_last
 from unidense_pl.models.heads import BareHead, Head, LightHead, VAEDecoderHead
 from unidense_pl.models.readout import Features, Readout
 from unidense_pl.models.unet import MoEUNetBackbone
@@ -40,7 +40,7 @@ class UniDense(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.head = head
-        speed_up(self)
+        store_channels_last(self)
 
     def encode(self, images: Tensor, batch_size: int | None = None) -> Inputs:
         parts = images.split(batch_size or len(images))
