@@ -17,6 +17,9 @@ from unidense_pl.models.network import UniDense
 
 FORMAT, VERSION = "unidense-pl checkpoint", 1
 HEADER = "unidense"
+LAST = "last.ckpt"
+BEST = "best.ckpt"
+FINAL = "final.ckpt"
 STAGE_NAMES = {"pretrain": "stage 1 (pretrain)", "meta": "stage 2 (meta)", "uniboost": "UniBoost"}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
+from unidense_pl.checkpoints import FINAL
 from unidense_pl.cli.run_cli import RunCLI
 from unidense_pl.cli.runs import fingerprint, result_settings
 from unidense_pl.errors import UserError
@@ -18,9 +19,8 @@ from unidense_pl.language.module import UniBoostModule
 from unidense_pl.language.network import STAGE, UniBoost
 from unidense_pl.language.scoring import score
 from unidense_pl.language.sets import Measured, Restored
-from unidense_pl.predictor.scoring import figure_table
+from unidense_pl.predictor.scores import figure_table
 from unidense_pl.progress import aligned
-from unidense_pl.training.checkpointing import FINAL
 
 
 class UniBoostCLI(RunCLI):

@@ -10,11 +10,12 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from unidense_pl.checkpoints import FINAL, LAST
 from unidense_pl.cli.runs import fingerprint, saved_progress
 from unidense_pl.cli.trainer import FIXED_TRAINER, check_trainer, make_trainer, say
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
-from unidense_pl.training.checkpointing import FINAL, LAST, UNFINISHED, KeepCheckpoints, write_final
+from unidense_pl.training.checkpointing import UNFINISHED, KeepCheckpoints, write_final
 from unidense_pl.training.ddp import RankedModule
 
 DEFAULT_NAME = "unidense"

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unidense_pl.checkpoints import HEADER, STAGE_NAMES, read_checkpoint
+from unidense_pl.checkpoints import FINAL, HEADER, LAST, STAGE_NAMES, read_checkpoint
 from unidense_pl.errors import UserError
-from unidense_pl.training.checkpointing import FINAL, LAST
 
 # The model's settings decide a result too, except where its checkpoint is and how it uses memory.
 DECISIVE = {

@@ -23,7 +23,7 @@ from unidense_pl.predictor.multiscale import Plan, Viewer
 from unidense_pl.predictor.plan import make_plan, sized
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.refiner_training import train_refiner
-from unidense_pl.predictor.scoring import Scores, scorer
+from unidense_pl.predictor.scores import Scores
 from unidense_pl.progress import progress
 
 MAX_SHOTS = 1000
@@ -138,7 +138,10 @@ def _routed(support: Support, base: Base, flip: bool, seed: int, verbose: bool) 
 
 def _validate(support: Support, fit: Callable[[Support], Predictor]) -> Scores:
     """Learn all over again without each third of the images; from 30 images on, without one third only."""
-    tally, everything = scorer(support.encoding, support), range(len(support))
+    from unidense_pl.predictor.scoring import scorer  # torchmetrics is slow to import
+
+    tally = scorer(support.encoding, support)
+    everything = range(len(support))
     for fold in range(1 if len(support) >= 30 else min(VALIDATION_FOLDS, len(support))):
         held = everything[fold::VALIDATION_FOLDS]
         predictor = fit(support.take([index for index in everything if index not in held]))

@@ -12,14 +12,15 @@ from torch import Tensor
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, show
 from unidense_pl.labels.images import Array
-from unidense_pl.labels.inference import Ignore, parse_ignore
+from unidense_pl.labels.mask_classes import Code
 from unidense_pl.labels.pairs import Pairs
 from unidense_pl.labels.support import nearest, read_support
 from unidense_pl.pages import Page, embedded
 from unidense_pl.parallel import background_map
-from unidense_pl.predictor.predictor import Predictor
+from unidense_pl.predictor.interface import DensePredictor
 from unidense_pl.predictor.previews import class_colours, paint, paint_errors, thumbnail
-from unidense_pl.predictor.scoring import Scorer, Scores, figure, scorer
+from unidense_pl.predictor.scores import Scores, figure
+from unidense_pl.predictor.scoring import Scorer, scorer
 from unidense_pl.progress import progress
 
 SHOWN, SIDE = 6, 384
@@ -34,12 +35,12 @@ class Case(NamedTuple):
     decided: Array
 
 
-def evaluate(predictor: Predictor, pairs: Pairs, ignore: Ignore | None, page: Path | None, verbose: bool) -> Scores:
+def evaluate(
+    predictor: DensePredictor, pairs: Pairs, ignore: list[Code] | None, page: Path | None, verbose: bool
+) -> Scores:
     if page is not None and page.exists() and not PAGE.wrote(page):
         raise UserError(f"{page} exists and is not an earlier evaluation. Choose another name with --out.")
-    labelled = read_support(
-        pairs, predictor.encoding.kind, predictor.ignore if ignore is None else parse_ignore(ignore)
-    )
+    labelled = read_support(pairs, predictor.encoding.kind, ignore)
     tally = scorer(predictor.encoding, labelled)
 
     def read(index: int) -> tuple[Tensor, Array]:
@@ -63,7 +64,7 @@ def evaluate(predictor: Predictor, pairs: Pairs, ignore: Ignore | None, page: Pa
     return scores
 
 
-def _write_page(path: Path, predictor: Predictor, tally: Scorer, cases: list[Case]) -> None:
+def _write_page(path: Path, predictor: DensePredictor, tally: Scorer, cases: list[Case]) -> None:
     encoding, errors = predictor.encoding, [tally.errors(case.decided, case.expected) for case in cases]
     classes = isinstance(encoding, ClassEncoding)
     red = 1.0 if classes else 3 * max(float(np.median([case.error for case in cases])), 1e-12)

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
-from unidense_pl.labels.encodings import ClassEncoding
-from unidense_pl.predictor.predictor import Predictor
+from unidense_pl.labels.encodings import ClassEncoding, Encoding
+from unidense_pl.predictor.multiscale import Viewer
 
 PRODUCER = "unidense-pl"
 MOST_BYTES = 2**31 - 2**26  # of weights: a protobuf holds 2 GiB
@@ -25,10 +25,10 @@ MOST_BYTES = 2**31 - 2**26  # of weights: a protobuf holds 2 GiB
 class Pipeline(nn.Module):
     """`Predictor.predict` on tensors."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, viewer: Viewer, encoding: Encoding, white: int | None) -> None:
         super().__init__()
-        self.viewer = copy.deepcopy(predictor.viewer).cpu().requires_grad_(False)
-        self.encoding, self.white = predictor.encoding, predictor.white or 255
+        self.viewer = copy.deepcopy(viewer).cpu().requires_grad_(False)
+        self.encoding, self.white = encoding, white or 255
 
     def forward(self, image: Tensor) -> Tensor:
         pixels = image.float().permute(2, 0, 1)[None] / self.white
@@ -40,16 +40,16 @@ class Pipeline(nn.Module):
         return self.encoding.units(scaled[0].permute(1, 2, 0)).to(getattr(torch, self.encoding.dtype)).squeeze(2)
 
 
-def export(predictor: Predictor, path: Path) -> None:
+def export(viewer: Viewer, encoding: Encoding, white: int | None, path: Path) -> None:
     if path.exists() and not _is_ours(path):
         raise UserError(f"{path} exists and is not an earlier export. Choose another name with --out.")
-    if sum(tensor.nbytes for tensor in predictor.viewer.state_dict().values()) > MOST_BYTES:
+    if sum(tensor.nbytes for tensor in viewer.state_dict().values()) > MOST_BYTES:
         raise UserError("this task's base has over 2 GB of weights, more than one ONNX file holds. Use a ViT base.")
-    example = torch.zeros(97, 131, 3, dtype=torch.uint16 if predictor.white else torch.uint8)
+    example = torch.zeros(97, 131, 3, dtype=torch.uint16 if white else torch.uint8)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            Pipeline(predictor).eval(),
+            Pipeline(viewer, encoding, white).eval(),
             (example,),
             input_names=["image"],
             output_names=["labels"],
@@ -59,7 +59,7 @@ def export(predictor: Predictor, path: Path) -> None:
         )
     assert program is not None
     program.model.producer_name = PRODUCER
-    program.model.metadata_props["encoding"] = json.dumps(asdict(predictor.encoding))
+    program.model.metadata_props["encoding"] = json.dumps(asdict(encoding))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     write_bytes(path, program.model_proto.SerializeToString())

@@ -15,7 +15,7 @@ from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_device, best_precision
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, encoding_from
 from unidense_pl.labels.images import Picture, name_of, read_image
-from unidense_pl.labels.inference import Ignore
+from unidense_pl.labels.inference import Ignore, parse_ignore
 from unidense_pl.labels.mask_classes import Code
 from unidense_pl.labels.pairs import Pictures, gather_pairs
 from unidense_pl.labels.support import image_tensor
@@ -23,7 +23,7 @@ from unidense_pl.predictor.base_weights import Base
 from unidense_pl.predictor.interface import DensePredictor
 from unidense_pl.predictor.multiscale import Plan, Viewer
 from unidense_pl.predictor.refiner import Refiner
-from unidense_pl.predictor.scoring import Scores
+from unidense_pl.predictor.scores import Scores
 from unidense_pl.predictor.taskfile import read_task, write_task
 
 MOST_CLIPPED = 0.2  # of a 16-bit image's pixels
@@ -49,18 +49,20 @@ class Predictor(DensePredictor):
         report: Callable[[str], None] | None = print,
     ) -> Scores:
         """Score labelled images, given as to `adapt`. `page` names an HTML file to show the worst and best in."""
-        from unidense_pl.predictor.evaluation import evaluate
+        from unidense_pl.predictor.evaluation import evaluate  # its libraries are slow to import
 
         pairs = gather_pairs(labelled, images, labels)
         if report and pairs.unpaired:
             report(pairs.left_out())
-        return evaluate(self, pairs, ignore, None if page is None else Path(page).expanduser(), report is not None)
+        ignored = self.ignore if ignore is None else parse_ignore(ignore)
+        page_path = None if page is None else Path(page).expanduser()
+        return evaluate(self, pairs, ignored, page_path, verbose=report is not None)
 
     def export(self, path: str | Path) -> None:
         """Write an ONNX model from an image's pixels to what `predict` gives."""
-        from unidense_pl.predictor.export import export
+        from unidense_pl.predictor.export import export  # its libraries are slow to import
 
-        export(self, Path(path).expanduser())
+        export(self.viewer, self.encoding, self.white, Path(path).expanduser())
 
     def save(self, path: str | Path) -> None:
         # Without a checkpoint any head is the task's own; the backbone is never tuned.

@@ -1,45 +1,15 @@
 """Scores for a user's task, pooled over all labelled pixels and in the labels' own unit."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-
 import numpy as np
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding
 from unidense_pl.labels.images import Array, palette_table
 from unidense_pl.labels.support import Support
-from unidense_pl.progress import aligned
+from unidense_pl.predictor.scores import Scores
 
 SAME_COLOUR = 8  # how far a lossy format moves the commonest value of an area
 BINARY = [[0], [1]], [[0], [255]]
-
-
-@dataclass(frozen=True)
-class Scores:
-    """`rows` has a class or channel's figures by name; None is "not applicable"."""
-
-    overall: dict[str, float]
-    rows: dict[str, dict[str, float | None]]
-    images: int
-
-    def table(self) -> list[list[str]]:
-        return figure_table(self.rows)
-
-    def headline(self) -> str:
-        return f"{self.images} images: " + ", ".join(f"{name} {figure(value)}" for name, value in self.overall.items())
-
-    def __str__(self) -> str:
-        return f"{aligned(self.table())}\n{self.headline()}".lstrip("\n")
-
-
-def figure_table(rows: Mapping[str, Mapping[str, float | None]]) -> list[list[str]]:
-    cells = [[title, *map(figure, row.values())] for title, row in rows.items()]
-    return [["", *next(iter(rows.values()))], *cells] if cells else []
-
-
-def figure(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
 
 
 class ClassScorer:

@@ -8,11 +8,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from unidense_pl.checkpoints import HEADER, read_checkpoint
+from unidense_pl.checkpoints import FINAL, HEADER, read_checkpoint
 from unidense_pl.errors import UserError
 from unidense_pl.reporting.scores import CONSTANT, SCORES, UNIDENSE, data_note
 from unidense_pl.tasks.taskonomy import CLASSES, TASKS
-from unidense_pl.training.checkpointing import FINAL
 
 CHECKPOINT, RATES = "checkpoint sha256", ("router_lr", "readout_lr", "rest_scale")
 FOR_EACH_FOLD = {CHECKPOINT, "data.fold", "model.fold", *(f"model.recipe.{rate}" for rate in RATES)}

@@ -11,9 +11,8 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import CheckpointIO
 
-from unidense_pl.checkpoints import HEADER, read_checkpoint, write_checkpoint
+from unidense_pl.checkpoints import BEST, FINAL, HEADER, LAST, read_checkpoint, write_checkpoint
 
-LAST, BEST, FINAL = "last.ckpt", "best.ckpt", "final.ckpt"
 UNFINISHED = 128 + signal.SIGTERM  # the exit status of a run that saved and stopped early
 
 
