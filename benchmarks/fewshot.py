@@ -25,7 +25,9 @@ runpy.run_module("peers", run_name="__main__")
 
 def measure(shared: Path, folder: Path, scratch: Path, with_peer: bool, checkpoint: str | None) -> float:
     """Prints a row of the table, and returns the error over the best peer's."""
-    facts, task, out = json.loads((folder / "task.json").read_text()), scratch / "task", scratch / folder.name
+    facts = json.loads((folder / "task.json").read_text())
+    task = scratch / "task"
+    out = scratch / folder.name
     flags = ["--kind", facts["kind"]]
     flags += ["--ignore", ",".join(map(str, facts["ignore"]))] if facts["ignore"] else []
     flags += ["--checkpoint", checkpoint] if checkpoint else []

@@ -57,7 +57,8 @@ def full_size_network() -> UniDense:
 
 
 def activations(network: UniDense, images: int) -> float:
-    routers, readout = RouterSet(network.backbone.gates, noisy=True), network.head.readout(12)
+    routers = RouterSet(network.backbone.gates, noisy=True)
+    readout = network.head.readout(12)
     with PeakBytes() as meter:
         readout(network(network.encode(torch.rand(images, 3, 256, 256)), routers())[0]).abs().mean().backward()
     return meter.peak / GIB
@@ -76,7 +77,8 @@ def main() -> None:
     small = read_config("24gb.yaml")
     for name, recompute, most in (("80 GB", False, 16), ("24 GB", True, small["data"]["micro_batch"])):
         network.recompute_activations(recompute)
-        one, two = activations(network, 1), activations(network, 2)
+        one = activations(network, 1)
+        two = activations(network, 2)
         print(f"{name}: activations {one:.2f} GiB for one image, {two:.2f} for two")
         for stage, images in (("stage 1", most), ("stage 2", max(4, min(10, most))), ("stage 3", min(10, most))):
             passing = one + (images - 1) * max(two - one, 0) if images <= 2 else images * two / 2

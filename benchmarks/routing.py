@@ -21,12 +21,15 @@ from unidense_pl.moe.experts import GroupedLinear
 from unidense_pl.moe.layers import MoEAttention, MoEMLP
 from unidense_pl.tasks.taskonomy import TASKS, novel_tasks
 
-DRAWS, SHOTS, QUERIES = 4, 10, 24
+DRAWS = 4
+SHOTS = 10
+QUERIES = 24
 
 
 def choices(model, images):
     """Every token's experts in every layer."""
-    found, layers = [], (layer for layer in model.modules() if isinstance(layer, MoEAttention | MoEMLP))
+    found = []
+    layers = (layer for layer in model.modules() if isinstance(layer, MoEAttention | MoEMLP))
     hooks = [
         layer.register_forward_pre_hook(lambda own, given: found.append(own.gate(given[0].flatten(0, 1), given[1])))
         for layer in layers
@@ -43,9 +46,12 @@ def main() -> None:
     parser.add_argument("checkpoint", help="of stage 2, with a task embedding")
     parser.add_argument("shards")
     arguments = parser.parse_args()
-    checkpoint, data = Checkpoint.open(arguments.checkpoint, "meta"), TaskonomyDataModule(arguments.shards)
-    network, header = checkpoint.network().eval(), checkpoint.header
-    meta, splits = checkpoint.meta_routers(network).eval(), {name: data.open(name) for name in ("train", "val")}
+    checkpoint = Checkpoint.open(arguments.checkpoint, "meta")
+    data = TaskonomyDataModule(arguments.shards)
+    network = checkpoint.network().eval()
+    header = checkpoint.header
+    meta = checkpoint.meta_routers(network).eval()
+    splits = {name: data.open(name) for name in ("train", "val")}
 
     def episode(task, draw):
         problem = problems(task, ["chair"], *splits.values())[0]

@@ -63,7 +63,8 @@ def main() -> None:
     for case in sys.argv[1:] or CASES:
         count, size, classes, everything = CASES[case]
         with tempfile.TemporaryDirectory() as scratch:
-            folder, title = Path(scratch), f"{count} of {size[0]} x {size[1]}, {classes} classes"
+            folder = Path(scratch)
+            title = f"{count} of {size[0]} x {size[1]}, {classes} classes"
             write_rooms(folder, count, size, classes)
             commands = [
                 ("adapt", folder, "--out", folder / "task", "--kind", "classes"),

@@ -46,7 +46,8 @@ def link_download(originals: Path, raw: Path, views: int) -> None:
 
 def plain_pillow(originals: Path) -> tuple[float, float]:
     """Seconds and megabytes a view for the obvious script: open, resize, save."""
-    start, size = time.perf_counter(), 0
+    start = time.perf_counter()
+    size = 0
     for path in list(originals.glob("*.png")) * 4:
         method = Image.Resampling.NEAREST if "segment" in path.name else Image.Resampling.BILINEAR
         Image.open(path).resize((256, 256), method).save(stream := io.BytesIO(), "PNG")
@@ -67,13 +68,15 @@ def time_loader(shards: str) -> None:
     torch.set_num_threads(1)
     train = Split(Shards(shards), "train")
     steps = [[training_batch(train, set(KINDS), step, 16, 0)] for step in range(len(train.index) // 16)]
-    start, labelling = time.perf_counter(), 0.0
+    start = time.perf_counter()
+    labelling = 0.0
     for (views,) in loader(partial(read_views, {"train": train}, 256), lambda: iter(steps), workers=0):
         before = time.perf_counter()
         for task in TASKS.values():
             views.labels(task)
         labelling += time.perf_counter() - before
-    total, count = time.perf_counter() - start, 16 * len(steps)
+    total = time.perf_counter() - start
+    count = 16 * len(steps)
     print(f"{count / (total - labelling):.0f} views/s ({count / total:.0f} with all labels made on that core too)")
 
 
@@ -91,7 +94,8 @@ def main() -> None:
         seconds, megabytes = plain_pillow(root)
         print(f"plain Pillow: {1 / seconds:.1f} views/s a core, {megabytes:.2f} MB a view")
         for views in (arguments.views, 10 * arguments.views):
-            raw, shards = root / f"raw{views}", root / f"shards{views}"
+            raw = root / f"raw{views}"
+            shards = root / f"shards{views}"
             link_download(root, raw, views)
             wall, peak, _ = run("-m", "unidense_pl", "prepare", raw, "--out", shards, "--workers", 1)
             size = sum(path.stat().st_size for path in shards.glob("*.tar")) / views

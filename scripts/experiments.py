@@ -18,9 +18,11 @@ from unidense_pl.reporting.comparison import error_of
 from unidense_pl.reporting.results import metric_of
 from unidense_pl.reporting.scores import SCORES, UNIDENSE
 
-FULL, HEAD_ONLY = "unidense", "head-only"
+FULL = "unidense"
+HEAD_ONLY = "head-only"
 METHODS = [FULL, *ablation_names()]
-FACTOR, MOST_MOVES = 3, 4
+FACTOR = 3
+MOST_MOVES = 4
 
 
 def run(*arguments: object, capture: bool = False) -> str:

@@ -13,7 +13,8 @@ from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
 from unidense_pl.predictor.previews import paint
 
-SHOTS, SHOWN = 10, 2
+SHOTS = 10
+SHOWN = 2
 
 views = [photograph(furnish(rng), rng, 320) for rng in map(np.random.default_rng, range(SHOTS + SHOWN))]
 images = [(255 * view.colour).astype(np.uint8) for view in views]

@@ -35,7 +35,8 @@ PREDICTION = {("paper's head", "baseline"): 1.5, ("light head", "baseline"): 2.5
 
 
 def compare(sizes: Sizes, variants: list[str]) -> dict[str, dict]:
-    results, gaps = {}, {}
+    results = {}
+    gaps = {}
     with tempfile.TemporaryDirectory() as source:
         save_diffusion(Path(source), sizes.narrow)
         for variant in variants:
@@ -81,7 +82,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
     parser.add_argument("--check", action="store_true", help="only check agreement on the narrow network")
-    arguments, device = parser.parse_args(), best_device()
+    arguments = parser.parse_args()
+    device = best_device()
     with patch("unidense_pl.hardware.has_bf16", return_value=False), torch.backends.cudnn.flags(True, allow_tf32=False):
         compare(CHECK, list(VARIANTS)[:3])
     if arguments.check:

@@ -40,19 +40,25 @@ class Block(nn.Module):
     def __init__(self, dense: nn.Module) -> None:
         super().__init__()
         diverge(block := convert_block(dense, 3, 4, grouped=True))
-        attention, mlp = block.attention, block.mlp
-        self.gates, self.norm1, self.norm2 = (attention.gate, mlp.gate), block.norm1, block.norm2
+        attention = block.attention
+        mlp = block.mlp
+        self.gates = (attention.gate, mlp.gate)
+        self.norm1 = block.norm1
+        self.norm2 = block.norm2
         self.key_value, self.queries, self.outputs = (
             attention.key_value,
             *map(linears, (attention.query, attention.output)),
         )
         layers = zip(linears(mlp.up), linears(mlp.down), strict=True)
         self.mlps = nn.ModuleList(nn.Sequential(up, mlp.activation, down) for up, down in layers)
-        self.attention_bias, self.mlp_bias = attention.bias, mlp.bias
-        self.routers, self.usage = [], []
+        self.attention_bias = attention.bias
+        self.mlp_bias = mlp.bias
+        self.routers = []
+        self.usage = []
 
     def forward(self, x: Tensor, **_: object) -> Tensor:
-        self.usage, tokens = [], self.norm1(x).flatten(0, 1)
+        self.usage = []
+        tokens = self.norm1(x).flatten(0, 1)
         choice, order, counts = self.route(0, tokens)
         heads = choice.experts.shape[1]
         queries = through(self.queries, tokens[order // heads], counts)[order.argsort()]
@@ -79,11 +85,15 @@ class Block(nn.Module):
 class Baseline(nn.Module):
     def __init__(self, source: str, sizes: Sizes, device: torch.device, tuned: bool) -> None:
         super().__init__()
-        self.sizes, self.device, self.tuned, self.latents = sizes, device, tuned, {}
+        self.sizes = sizes
+        self.device = device
+        self.tuned = tuned
+        self.latents = {}
         self.vae = AutoencoderKL.from_pretrained(source, subfolder="vae").requires_grad_(False)
         self.vae.decoder.conv_out = nn.Identity()
         self.unet = UNet2DConditionModel.from_pretrained(source, subfolder="unet")
-        levels, self.blocks = [*self.unet.down_blocks, self.unet.mid_block, *self.unet.up_blocks], []
+        levels = [*self.unet.down_blocks, self.unet.mid_block, *self.unet.up_blocks]
+        self.blocks = []
         for number, transformer in enumerate(t for level in levels for t in getattr(level, "attentions", ())):
             transformer.transformer_blocks[0].attn2 = transformer.transformer_blocks[0].norm2 = None
             if number % 2:
@@ -93,12 +103,15 @@ class Baseline(nn.Module):
             last = getattr(level, "attentions", level.resnets)[-1]
             last.register_forward_hook(lambda _, __, out: self.maps.append(out[0] if isinstance(out, tuple) else out))
 
-        gates, self.tasks = [gate for block in self.blocks for gate in block.gates], base_tasks(1)
+        gates = [gate for block in self.blocks for gate in block.gates]
+        self.tasks = base_tasks(1)
         self.aggregation = Aggregation(self.unet.config.block_out_channels[::-1], 256)
-        self.to_latent, self.width = nn.Conv2d(256, 4, 1), self.vae.config.block_out_channels[0]
+        self.to_latent = nn.Conv2d(256, 4, 1)
+        self.width = self.vae.config.block_out_channels[0]
         self.routers = nn.ModuleList(RouterSet(gates) for _ in self.tasks)
         self.readouts = nn.ModuleList(Readout(task.task.channels, self.width, 3) for task in self.tasks)
-        self.meta, self.information = MetaRouters(gates), RunningInformation(gates, len(self.tasks))
+        self.meta = MetaRouters(gates)
+        self.information = RunningInformation(gates, len(self.tasks))
         self.balance = nn.Parameter(torch.ones(len(self.tasks)))
         randomise(self.aggregation, self.to_latent, self.routers, self.readouts, self.meta)
         self.to(device, memory_format=torch.channels_last if tuned else torch.preserve_format)
@@ -136,7 +149,8 @@ class Baseline(nn.Module):
         if new_images:
             self.latents.clear()
         weights = [weight.detach().clone().requires_grad_() for weight in self.meta.routers.weights]
-        readout, labels = Readout(TASK.task.channels, self.width, 3).to(self.device), support.labels(TASK)
+        readout = Readout(TASK.task.channels, self.width, 3).to(self.device)
+        labels = support.labels(TASK)
         with torch.no_grad(), best_precision(self.device):
             routers = self.conditioned(weights, support)
             features = self(self.encode(support), routers).chunk(len(labels))
@@ -177,7 +191,9 @@ class Baseline(nn.Module):
         results = []
         for _ in clock:
             with best_precision(self.device):
-                latents, losses, used = self.encode(views), [], []
+                latents = self.encode(views)
+                losses = []
+                used = []
             for index, task in enumerate(self.tasks):
                 with best_precision(self.device):
                     output = self.readouts[index](self(latents, self.routers[index]()))

@@ -13,7 +13,9 @@ import torch
 
 class Clock:
     def __init__(self, device: torch.device, repeats: int) -> None:
-        self.on_gpu, self.runs, self.times = device.type == "cuda", 1 + repeats, []
+        self.on_gpu = device.type == "cuda"
+        self.runs = 1 + repeats
+        self.times = []
         gc.collect()
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()

@@ -13,18 +13,21 @@ from unidense_pl.models.unet import convert_block
 from unidense_pl.moe.router import RouterSet
 
 TOKENS = {320: 1024, 640: 256, 1280: 64}  # at each width, for an image of 256 pixels
-IMAGES, REPEATS = 10, 9
+IMAGES = 10
+REPEATS = 9
 
 
 def layer_ratios(device: torch.device) -> Iterator[tuple[str, float]]:
     for width, tokens in TOKENS.items():
         dense = BasicTransformerBlock(width, 8, width // 8).to(device)
         with best_precision(device):
-            moe, dense = precast(convert_block(dense, 3, 4, grouped=True)), precast(dense)
+            moe = precast(convert_block(dense, 3, 4, grouped=True))
+            dense = precast(dense)
         x = torch.randn(IMAGES, tokens, width, device=device, requires_grad=True)
         for name, plain, layer in (("attention", dense.attn1, moe.attention), ("MLP", dense.ff, moe.mlp)):
             randomise(routers := RouterSet([layer.gate]))
-            clocks, (router,) = [Clock(device, REPEATS) for _ in range(2)], routers.to(device)()
+            clocks = [Clock(device, REPEATS) for _ in range(2)]
+            (router,) = routers.to(device)()
             for _ in range(1 + REPEATS):  # in turns, so that a busy machine slows both
                 for clock, routed in zip(clocks, (False, True), strict=True):
                     clock.start()

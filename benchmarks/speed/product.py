@@ -32,10 +32,13 @@ from unidense_pl.stages.pretrain import MultiTaskPretrainModule
 class Product(nn.Module):
     def __init__(self, source: str, sizes: Sizes, device: torch.device, light: bool) -> None:
         super().__init__()
-        self.sizes, self.device, self.predictors = sizes, device, {}
+        self.sizes = sizes
+        self.device = device
+        self.predictors = {}
         head = LightHead if light else VAEDecoderHead
         self.stage1 = stage1 = MultiTaskPretrainModule(MoEUNetBackbone(source), head, warmup=0, router_noise=False)
-        network, self.meta = stage1.network, MetaRouters(stage1.network.backbone.gates)
+        network = stage1.network
+        self.meta = MetaRouters(stage1.network.backbone.gates)
         for block in network.modules():
             if isinstance(block, MoEBlock):
                 diverge(block)
@@ -45,7 +48,8 @@ class Product(nn.Module):
 
     def predict(self, views: Views, task: TaskModel | None = None) -> Tensor:
         if task not in self.predictors:
-            name, size = self.stage1.tasks[0].name, (self.sizes.side,) * 2
+            name = self.stage1.tasks[0].name
+            size = (self.sizes.side,) * 2
             model = task or TaskModel(self.stage1.network, self.stage1.routers[name], self.stage1.readouts[name])
             viewer = Viewer(model, Plan(size, (Look(size),), size, None))
             self.predictors[task] = Predictor(viewer, {}, ValueEncoding([0], [1], "float32"), None, None)
@@ -60,7 +64,8 @@ class Product(nn.Module):
     def episodes(self, support: Views, query: Views, clock: Clock) -> list[float]:
         self.predictors.clear()
         self.stage1.teardown("test")
-        stage1, trained = self.stage1, [p for p in self.stage1.parameters() if p.requires_grad]
+        stage1 = self.stage1
+        trained = [p for p in self.stage1.parameters() if p.requires_grad]
 
         class FromMemory(MetaRouterModule):
             def inherit(self, path: str) -> Checkpoint:
@@ -80,7 +85,8 @@ class Product(nn.Module):
 
     def fit(self, module: LightningModule, batch: list, clock: Clock) -> list[dict[str, float]]:
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-        data, reports = TaskonomyDataModule(batch_size=self.sizes.batch, episodes_per_update=1), []
+        data = TaskonomyDataModule(batch_size=self.sizes.batch, episodes_per_update=1)
+        reports = []
         data.train_dataloader = lambda: (batch for _ in range(clock.runs))
         timing = LambdaCallback(
             on_train_batch_start=lambda *_: clock.start(),

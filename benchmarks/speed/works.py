@@ -22,7 +22,8 @@ VARIANTS = {
 
 def measure(variant: str, source: str, sizes: Sizes) -> dict[str, dict]:
     """For each work: its seconds, its memory, and numbers that any implementation of the same maths gives."""
-    device, figures = best_device(), {}
+    device = best_device()
+    figures = {}
     subject = VARIANTS[variant](source, sizes, device)
     for parameter in subject.parameters():  # lets go of the mapped files, which would count as memory
         parameter.data = parameter.data.clone()

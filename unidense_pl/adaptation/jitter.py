@@ -13,7 +13,8 @@ def jittered(
     task: Task, images: Tensor, labels: Tensor, shift: float, mirror: bool, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """Each moves by up to `shift` of its shorter side. What comes into view is a reflection, and has no label."""
-    (height, width), most = images.shape[-2:], int(shift * min(images.shape[-2:]))
+    height, width = images.shape[-2:]
+    most = int(shift * min(images.shape[-2:]))
     corners = torch.randint(2 * most + 1, (len(images), 2), generator=generator).tolist()
     flips = ((torch.rand(len(images), generator=generator) < 0.5) & mirror).to(images.device)
 
@@ -22,5 +23,6 @@ def jittered(
         crops = torch.stack(list(windows))
         return torch.where(flips[:, None, None, None], crops.flip(-1), crops)
 
-    images, labels = moved(F.pad(images, [most] * 4, "reflect")), moved(F.pad(labels, [most] * 4, value=math.nan))
+    images = moved(F.pad(images, [most] * 4, "reflect"))
+    labels = moved(F.pad(labels, [most] * 4, value=math.nan))
     return images, task.mirrored(labels, flips)

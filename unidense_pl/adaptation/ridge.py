@@ -28,7 +28,9 @@ class Ridge:
     """Normal equations that grow image by image, in folds of images, in memory that does not."""
 
     def __init__(self, readout: Readout, task: Task, folds: int = FOLDS) -> None:
-        self.readout, self.task, self.fold_count = readout, task, folds
+        self.readout = readout
+        self.task = task
+        self.fold_count = folds
         self.device = readout.fine.weight.device
         self.folds: list[Tensor] = []
         self.images = 0
@@ -42,7 +44,8 @@ class Ridge:
             targets = self.task.targets(labels)
             pooled = (_pooled(targets, weights, view.fine.shape[-2:]) for view in views)
             moments = reduce(torch.add, map(partial(_moments, kernel=self.readout.kernel), views, pooled))
-        fold, self.images = self.images % self.fold_count, self.images + 1
+        fold = self.images % self.fold_count
+        self.images = self.images + 1
         if fold == len(self.folds):
             self.folds.append(moments)
         else:
@@ -104,7 +107,8 @@ def _pooled(targets: Tensor, weights: Tensor, size: Sequence[int]) -> tuple[Tens
 def _moments(features: Features, labels: tuple[Tensor, Tensor], kernel: int) -> Tensor:
     """The sum over one image's pixels of weight * outer(row, row), without ever upsampling the coarse features."""
     targets, weights = labels
-    fine, (height, width) = features.fine.float(), targets.shape[-2:]
+    fine = features.fine.float()
+    height, width = targets.shape[-2:]
     extra = torch.cat([torch.ones_like(weights), targets], 1)
     padded = F.pad(fine, [kernel // 2] * 4)
     if features.coarse is not None:
@@ -129,10 +133,13 @@ def _moments(features: Features, labels: tuple[Tensor, Tensor], kernel: int) -> 
 
     cross = (pooled.flatten(1) @ coarse).double()
     moments = gram.new_empty(len(gram) + coarse.shape[1], len(gram) + coarse.shape[1])
-    middle, ends = slice(len(patches), -extra.shape[1]), torch.arange(len(gram), device=fine.device)
+    middle = slice(len(patches), -extra.shape[1])
+    ends = torch.arange(len(gram), device=fine.device)
     ends[len(patches) :] += coarse.shape[1]
     moments[middle, middle] = coarse.T @ (_overlap(down, across, weights[0, 0]) @ coarse)
-    moments[ends, middle], moments[middle, ends], moments[ends[:, None], ends] = cross, cross.T, gram
+    moments[ends, middle] = cross
+    moments[middle, ends] = cross.T
+    moments[ends[:, None], ends] = gram
     return moments
 
 
@@ -155,7 +162,8 @@ class _System:
     def __init__(self, moments: Tensor, channels: int) -> None:
         one = len(moments) - channels - 1
         count = float(moments[one, one])
-        self.input_mean, self.target_mean = moments[one, :one] / count, moments[one, one + 1 :] / count
+        self.input_mean = moments[one, :one] / count
+        self.target_mean = moments[one, one + 1 :] / count
         self.covariance = moments[:one, :one].addr(self.input_mean, self.input_mean, beta=1 / count, alpha=-1)
         self.right = moments[:one, one + 1 :] / count - self.input_mean.outer(self.target_mean)
         # The floor keeps a constant input, whose variance is a rounding error, from getting a huge weight.
@@ -198,12 +206,14 @@ def _calibrate(
     task: Task, examples: list[tuple[Features, Tensor, int]], held_out: list[Readout]
 ) -> tuple[Tensor, Tensor]:
     """A regression on one-hot targets gives no logits. Fit one scale and C biases by the task's own loss."""
-    outputs, truths = [], []
+    outputs = []
+    truths = []
     for features, labels, fold in examples:
         every = max(1, round((labels[0, 0].numel() * len(examples) / CALIBRATION_PIXELS) ** 0.5))
         outputs.append(held_out[fold](features)[..., ::every, ::every].flatten(2))
         truths.append(labels[..., ::every, ::every].flatten(2))
-    output, labels = torch.cat(outputs, 2)[..., None], torch.cat(truths, 2)[..., None]
+    output = torch.cat(outputs, 2)[..., None]
+    labels = torch.cat(truths, 2)[..., None]
 
     log_scale = output.new_full((), 1.5).requires_grad_()
     shift = output.new_zeros(task.channels).requires_grad_()

@@ -33,7 +33,9 @@ class _Stacked(nn.Module):
 
     def __init__(self, experts: GroupedLinear) -> None:
         super().__init__()
-        tall, self.shape, self.bias = experts.weight.flatten(0, 1), experts.weight.shape, experts.bias
+        tall = experts.weight.flatten(0, 1)
+        self.shape = experts.weight.shape
+        self.bias = experts.bias
         self.linear: Any = nn.Linear(tall.shape[1], len(tall), bias=False, device="meta")
         self.linear.weight = nn.Parameter(tall, requires_grad=False)
 

@@ -26,7 +26,8 @@ from unidense_pl.progress import aligned
 class UniBoostCLI(RunCLI):
     """UniBoost's multitask fine-tuning and its test. It lives in RUNS/NAME/uniboost, or RUNS/NAME/FOLD/uniboost."""
 
-    models, data_class = UniBoostModule, UniBoostData
+    models = UniBoostModule
+    data_class = UniBoostData
     _built: Namespace | None = None
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -56,13 +57,15 @@ class UniBoostCLI(RunCLI):
         path = Path(self.config.checkpoint or self.folder() / FINAL).expanduser()
         if self.config.checkpoint is None and not path.exists():
             raise UserError(f"there is no {path}. Run `unidense-pl fit` with the same configs, name and fold first.")
-        (network, header), data = UniBoost.load(path), self.instantiate().data
+        network, header = UniBoost.load(path)
+        data = self.instantiate().data
         if self.config.fold not in (None, header["fold"]):
             raise UserError(f"{path} did not hold out {self.config.fold}, so it has been trained on its classes.")
         sets = data.test_sets({title: encoding_from(scale) for title, scale in header["scales"].items()})
         if not sets:
             raise UserError("data.sets has no set with a val or test split.")
-        trained_on, results = "rendered rooms" if header["rendered"] else "other data than rendered rooms", {}
+        trained_on = "rendered rooms" if header["rendered"] else "other data than rendered rooms"
+        results = {}
         print(f"Scored on {data.note}, at {header['size']} pixels; trained on {trained_on}.")
         network.to(device := best_device())
         for title, source in sets.items():

@@ -93,7 +93,8 @@ def _parser() -> argparse.ArgumentParser:
         add("--images", type=_path, help=f"the folder of images, if not {folder}/images")
         add("--labels", type=_path, help=f"the folder of labels or the COCO file, if not {folder}/labels")
 
-    side, seed = _between(16, 1024), _between(0, 2**32 - 1)
+    side = _between(16, 1024)
+    seed = _between(0, 2**32 - 1)
 
     add = command("adapt", _adapt, "learn a task from a folder of labelled images")
     add("support", type=_path, nargs="?", help="a folder that holds images/ and labels/")

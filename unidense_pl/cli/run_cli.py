@@ -28,7 +28,9 @@ class RunCLI(LightningCLI):
     data_class: type[LightningDataModule]
 
     def __init__(self, command: str, module_class: Any, overlays: list[str], arguments: list[str]) -> None:
-        self.command, self.module_class, self.overlays = command, module_class, overlays
+        self.command = command
+        self.module_class = module_class
+        self.overlays = overlays
         super().__init__(
             self.models,
             self.data_class,
@@ -99,8 +101,10 @@ class RunCLI(LightningCLI):
             raise UserError(_gist(error)) from error
 
     def build(self, folder: Path, settings: dict[str, Any], *callbacks: Any) -> Trainer:
-        config, built = self.config, self.instantiate()
-        self.model, self.datamodule = built.model, built.data
+        config = self.config
+        built = self.instantiate()
+        self.model = built.model
+        self.datamodule = built.data
         # Before any other rank starts, so that a problem with the data is reported once.
         self.datamodule.check(self.module_class.stage)
 

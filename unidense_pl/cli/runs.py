@@ -66,7 +66,8 @@ def saved_progress(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any] 
     if path is None:
         return None
     header: dict[str, Any] = read_checkpoint(path)[HEADER]
-    saved, settings = UNRECORDED | header["settings"], UNRECORDED | dict(settings)
+    saved = UNRECORDED | header["settings"]
+    settings = UNRECORDED | dict(settings)
     # A setting that only one side knows came with another release.
     if changed := [f"{key} was {saved[key]}, now {now}" for key, now in settings.items() if saved.get(key, now) != now]:
         raise UserError(

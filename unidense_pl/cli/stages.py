@@ -22,7 +22,8 @@ from unidense_pl.training.checkpointing import EndOnSigterm
 class StageCLI(RunCLI):
     """One of UniDense's three stages. It lives in RUNS/NAME/foldN/STAGE."""
 
-    models, data_class = Stage, TaskonomyDataModule
+    models = Stage
+    data_class = TaskonomyDataModule
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_default_arguments_to_parser(parser)
@@ -46,7 +47,8 @@ class StageCLI(RunCLI):
             parser.link_arguments("split", "data.split")
 
     def test(self) -> None:
-        config, settings = self.config, self.settings()
+        config = self.config
+        settings = self.settings()
         # Other settings get another folder, so no test replaces the scores of another.
         folder = self.folder() / f"{config.split}-{config.data.shots}shot-{fingerprint(settings)}"
         if not (folder / SCORES).exists():
@@ -75,7 +77,8 @@ class StageCLI(RunCLI):
 
     def settings(self) -> dict[str, Any]:
         """Fill in what follows from the earlier stage, and return the settings that decide the result."""
-        config, identities = self.config, {}
+        config = self.config
+        identities = {}
         if stage := self.module_class.starts_from(config.model.init_args):
             if config.checkpoint is None:
                 options = [word for name in self.overlays for word in ("--config", name)]

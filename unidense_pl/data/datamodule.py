@@ -71,12 +71,22 @@ class TaskonomyDataModule(StreamedData):
         super().__init__(**{name: value for name, value in locals().items() if name != "self"})
         if classes is not None and (not classes or set(classes) - set(CLASSES)):
             raise UserError(f"data.classes is {classes}, and must name some of: {', '.join(CLASSES)}.")
-        self.location, self.fold, self.requested_size, self.seed = shards, fold, size, seed
-        self.batch_size, self.micro_batch = batch_size, micro_batch
-        self.episodes, self.episodes_per_update = episodes, episodes_per_update
-        self.shots, self.queries, self.classes = shots, queries, classes or list(CLASSES)
-        self.val_views, self.val_episodes = val_views, val_episodes
-        self.split, self.draws, self.max_queries = split, draws, max_queries
+        self.location = shards
+        self.fold = fold
+        self.requested_size = size
+        self.seed = seed
+        self.batch_size = batch_size
+        self.micro_batch = micro_batch
+        self.episodes = episodes
+        self.episodes_per_update = episodes_per_update
+        self.shots = shots
+        self.queries = queries
+        self.classes = classes or list(CLASSES)
+        self.val_views = val_views
+        self.val_episodes = val_episodes
+        self.split = split
+        self.draws = draws
+        self.max_queries = max_queries
         self._splits: dict[str, Split] = {}
 
     @cached_property
@@ -125,7 +135,8 @@ class TaskonomyDataModule(StreamedData):
         trainer, episodic = self._context()
         train = self.open("train")
         if episodic:
-            episode, each = self._episode_source(train), self.episodes_per_update
+            episode = self._episode_source(train)
+            each = self.episodes_per_update
             mine = self.share("episodes_per_update", each)
             return self._loader(
                 lambda: (
@@ -145,7 +156,8 @@ class TaskonomyDataModule(StreamedData):
 
     def val_dataloader(self) -> DataLoader[Any]:
         trainer, episodic = self._context()
-        val, mine = self.open("val"), slice(trainer.global_rank, None, trainer.world_size)
+        val = self.open("val")
+        mine = slice(trainer.global_rank, None, trainer.world_size)
         if episodic:
             episode = self._episode_source(val)
             return self._loader(lambda: ([episode(index)] for index in range(self.val_episodes)[mine]))
@@ -153,7 +165,8 @@ class TaskonomyDataModule(StreamedData):
         return self._loader(lambda: ([chunk] for chunk in request.chunks(self.micro_batch)))
 
     def test_episodes(self) -> list[Episode[Request]]:
-        train, queries = self.open("train"), self.open(self.split)
+        train = self.open("train")
+        queries = self.open(self.split)
         return [
             scoring_episode(problem, train, queries, self.shots, draw, self.max_queries, self.seed)
             for draw in range(self.draws)

@@ -106,7 +106,11 @@ class EpisodeSource:
     def __init__(
         self, tasks: Sequence[list[Problem]], train: Split, queries: Split, shots: int, query_count: int, seed: int
     ) -> None:
-        self.train, self.queries, self.shots, self.query_count, self.seed = train, queries, shots, query_count, seed
+        self.train = train
+        self.queries = queries
+        self.shots = shots
+        self.query_count = query_count
+        self.seed = seed
         needed = shots + (query_count if queries is train else 0)
         usable = ([p for p in task if len(p.support_rows) >= needed and len(p.query_rows)] for task in tasks)
         self.tasks = [task for task in usable if task]
@@ -139,7 +143,8 @@ def scoring_episode(
     problem: Problem, train: Split, queries: Split, shots: int, draw: int, most_queries: int | None, seed: int
 ) -> Episode[Request]:
     """Stage 3's episode. For one draw, a larger support set contains every smaller one."""
-    task, name = problem.task, problem.class_name
+    task = problem.task
+    name = problem.class_name
     if len(problem.support_rows) < shots or not len(problem.query_rows):
         raise UserError(
             f"{name or task.name} is in {len(problem.support_rows)} training views and {len(problem.query_rows)} "

@@ -63,7 +63,8 @@ def prepare(
     )
     files: dict[str, list[dict[str, Any]]] = {split: [] for split in BUILDINGS}
     rows = {split: [np.zeros(0, INDEX)] for split in BUILDINGS}
-    skipped, rendered = list(catalogue.problems), False
+    skipped = list(catalogue.problems)
+    rendered = False
     with progress(None, "preparing", total, unit="view") as bar:
         for split, record in parallel_map(partial(_shard, out, size), jobs, workers):
             rows[split].append(np.array(list(map(tuple, record["index"])), INDEX))
@@ -131,7 +132,8 @@ def _claim(out: Path, plan: str) -> None:
 
 def _shard(out: Path, size: int, job: Job) -> tuple[str, dict[str, Any]]:
     path = out / f"{job.split}-{job.number:05d}.tar"
-    inputs, record_path = _digest([size], job.views), out / "records" / f"{path.stem}.json"
+    inputs = _digest([size], job.views)
+    record_path = out / "records" / f"{path.stem}.json"
     if path.is_file() and record_path.is_file():
         record: dict[str, Any] = json.loads(record_path.read_bytes())
         if record["inputs"] == inputs and record["sha256"] == _file_digest(path):
@@ -167,7 +169,9 @@ def _pack(size: int, view: RawView) -> Packed | str:
     """A view's members, or why it has to be skipped."""
     if missing := [kind for kind in KINDS if kind not in view.sources]:
         return f"no file for {', '.join(missing)}"
-    members, classes, any_rendered = [], 0, False
+    members = []
+    classes = 0
+    any_rendered = False
     for kind in KINDS:
         try:
             pixels, rendered = decode_png(view.sources[kind].read(), kind)

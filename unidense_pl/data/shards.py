@@ -99,7 +99,8 @@ class Split:
     """The views of one split, by row of its index."""
 
     def __init__(self, shards: Shards, name: str) -> None:
-        self.shards, self.name = shards, name
+        self.shards = shards
+        self.name = name
         entry = shards.manifest["splits"][name]
         self.files: list[dict[str, Any]] = entry["shards"]
         content = shards.read(index_name(name))
@@ -128,7 +129,8 @@ class Split:
     def read(self, row: int, kinds: Collection[str], size: int) -> dict[str, Pixels]:
         """Only the images that were asked for are decoded; nothing else in a shard is ever interpreted."""
         _, shard, offset, length, crc32, _ = self.index[row].item()
-        file, key = self.files[shard], self.key(row)
+        file = self.files[shard]
+        key = self.key(row)
         content = self.shards.read(file["name"], offset, offset + length)
         if len(content) == file["bytes"]:  # a server without range requests sends the whole shard
             warnings.warn(f"{self.shards.location} ignores HTTP range requests, so reading is slow.", stacklevel=1)

@@ -20,7 +20,8 @@ Picture = str | Path | Image.Image | Array
 
 IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 LABEL_SUFFIXES = {*IMAGE_SUFFIXES, ".npy"}
-MAX_PIXELS, MAX_CHANNELS = 80_000_000, 64
+MAX_PIXELS = 80_000_000
+MAX_CHANNELS = 64
 FAINTEST_PAINT = 48  # of 255; anything fainter is the fringe of a brush
 PREDICTED_BY = "unidense-pl predict"  # in every file that `predict` writes, so that it replaces only its own
 
@@ -154,7 +155,8 @@ def read_label(picture: Picture) -> Label:
 def _from_transparency(name: str, colours: Array, alpha: Array, lossy: bool) -> Label:
     if not colours.any():  # the mask is in the alpha channel alone
         return Label(name, alpha[..., None])
-    packed, fullest = colours @ np.array([65536, 256, 1], np.int32), np.full(2**24, FAINTEST_PAINT, np.uint8)
+    packed = colours @ np.array([65536, 256, 1], np.int32)
+    fullest = np.full(2**24, FAINTEST_PAINT, np.uint8)
     np.maximum.at(fullest, packed, alpha)
     painted = alpha > fullest[packed] // 2  # each colour may have its own opacity
     if (painted & (packed == 0)).mean() > 1e-3 and (~painted).mean() > 1e-3:
@@ -178,7 +180,8 @@ def encode_prediction(pixels: Array, suffix: str, palette: list[int] | None = No
         layout: dict[str, Any] = {"planarconfig": "contig"} if pixels.ndim == 3 else {}
         tifffile.imwrite(stream, pixels, photometric="minisblack", software=PREDICTED_BY, **layout)
     else:
-        image, text = Image.fromarray(pixels), PngInfo()
+        image = Image.fromarray(pixels)
+        text = PngInfo()
         if palette:
             image.putpalette(palette)
         text.add_text("Software", PREDICTED_BY)

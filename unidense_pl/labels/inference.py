@@ -73,7 +73,8 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
                 f"Put its {MAX_CHANNELS} or fewer channels last."
             )
         low, high = values.min(0).astype(float).tolist(), values.max(0).astype(float).tolist()
-        encoding, marker = ValueEncoding(low, high, _dtype(values), _suits_logarithm(values)), _value_marker(values)
+        encoding = ValueEncoding(low, high, _dtype(values), _suits_logarithm(values))
+        marker = _value_marker(values)
     if wary and marker is not None:
         said = "".join(f"{show(code)}," for code in ignore)
         raise UserError(
@@ -127,7 +128,8 @@ def _classes(labels: list[Label], maps: list[Array], ignore: list[Code], form: F
     if not _can_be_classes(maps):
         raise UserError("class labels must be whole numbers or 8-bit colours. For these, pass --kind values.")
     census = take_census(maps, ignore)
-    names, lossy = labels[0].names, any(label.lossy for label in labels)
+    names = labels[0].names
+    lossy = any(label.lossy for label in labels)
     palette = None if form.palette is None else palette_table(form.palette)
     codes = sorted(census.counts if names else census.drawn(lossy, palette))
     counts = census.pixels_of(codes[:MAX_CLASSES], lossy)

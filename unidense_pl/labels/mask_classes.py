@@ -27,9 +27,11 @@ class Census:
     def drawn(self, lossy: bool, palette: Array | None) -> list[tuple[int, ...]]:
         """The classes of masks."""
         codes = [code for code, _ in self.counts.most_common()]
-        grey, blends = len(codes[0]) == 1, set() if lossy else self._blends(codes, palette)
+        grey = len(codes[0]) == 1
+        blends = set() if lossy else self._blends(codes, palette)
         if palette is not None or (grey and not lossy and sum(code[0] >= SMALL_IDS for code in codes) <= 1):
-            few, codes = STRAY_SHARE * self.counts.total(), [code for code in codes if code not in blends]
+            few = STRAY_SHARE * self.counts.total()
+            codes = [code for code in codes if code not in blends]
             meant = [code for code in codes if self.joined[code] > 0.2 * self.counts[code] or self.counts[code] > few]
             return meant if len(meant) > 1 else codes  # otherwise the specks are what was marked
 
@@ -56,7 +58,8 @@ class Census:
     def pixels_of(self, classes: list[tuple[int, ...]], lossy: bool) -> list[int]:
         if not lossy or not classes:
             return [self.counts[code] for code in classes]
-        codes, counts = np.array(list(self.counts), np.int16), np.array(list(self.counts.values()))
+        codes = np.array(list(self.counts), np.int16)
+        counts = np.array(list(self.counts.values()))
         gaps = np.stack([abs(codes - code).max(1).astype(np.int16) for code in classes])
         return np.bincount(gaps.argmin(0), counts * (gaps.min(0) < NOISE), len(classes)).astype(int).tolist()
 
@@ -90,7 +93,8 @@ def take_census(maps: list[Array], ignore: Sequence[Code]) -> Census:
     census = Census()
     for pixels in maps:
         values, inverse, _ = distinct(pixels)
-        padded, (height, width) = np.pad(inverse, 1, constant_values=-1), inverse.shape
+        padded = np.pad(inverse, 1, constant_values=-1)
+        height, width = inverse.shape
         alike = np.sum([padded[y : y + height, x : x + width] == inverse for y in range(3) for x in range(3)], 0)
         tallies = (census.counts, 1), (census.joined, 3), (census.thick, 5), (census.solid, 9)
         known = np.flatnonzero(known_pixels(values[None], ignore)[0])

@@ -34,7 +34,8 @@ class Pairs(NamedTuple):
 
 def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """At any depth and in a fixed order, without what operating systems and editors leave behind."""
-    found, seen = [], set()
+    found = []
+    seen = set()
     for parent, children, names in os.walk(folder, followlinks=True):
         seen.add(Path(parent).resolve())
         children[:] = [
@@ -86,12 +87,14 @@ def find_pairs(support: Path, images: Path | None = None, labels: Path | None = 
         rules.append(lambda name: name.rpartition("/")[2].casefold())
     pairs: dict[Path, Path | Drawing] = {}
     for rule in rules:
-        by_image, by_label = _by_name(left_images, rule), _by_name(left_labels, rule)
+        by_image = _by_name(left_images, rule)
+        by_label = _by_name(left_labels, rule)
         for name in sorted(by_image.keys() & by_label.keys()):
             for rivals in (by_image[name], by_label[name]):
                 if len(rivals) > 1:
                     raise UserError(f"{rivals[0]} and {rivals[1]} would both pair as {name!r}. Rename or remove one.")
-            image, label = by_image[name][0], by_label[name][0]
+            image = by_image[name][0]
+            label = by_label[name][0]
             pairs[image] = label
             del left_images[image], left_labels[label]
     if not pairs:

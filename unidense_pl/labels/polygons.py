@@ -19,7 +19,8 @@ from pycocotools import mask as rle
 from unidense_pl.errors import UserError
 from unidense_pl.labels.images import MAX_PIXELS, Label, too_large
 
-BACKGROUNDS, LABELME_IGNORE = {"_background_", "background", "Background"}, "__ignore__"
+BACKGROUNDS = {"_background_", "background", "Background"}
+LABELME_IGNORE = "__ignore__"
 LINE_WIDTH, POINT_RADIUS = 10, 5  # as LabelMe's own export draws them
 
 
@@ -92,7 +93,8 @@ def _labelme(contents: dict[Path, Any], folder: Path) -> list[Drawing]:
 
 def _draw_labelme(canvas: Image.Image, shape: dict[str, Any], number: Any) -> None:
     form = shape.get("shape_type") or "polygon"
-    pen, points = ImageDraw.Draw(canvas), [(float(x), float(y)) for x, y in shape["points"]]
+    pen = ImageDraw.Draw(canvas)
+    points = [(float(x), float(y)) for x, y in shape["points"]]
     corners = np.array([np.min(points, 0), np.max(points, 0)])
     if form in ("polygon", "oriented_rectangle"):
         pen.polygon(points, number, number)
@@ -137,7 +139,9 @@ def _coco(file: Path, content: dict[str, Any]) -> list[Drawing]:
 
 
 def _draw_coco(canvas: Image.Image, annotation: dict[str, Any], number: float) -> None:
-    outline, (width, height), (left, top) = annotation["segmentation"], canvas.size, (0, 0)
+    outline = annotation["segmentation"]
+    width, height = canvas.size
+    left, top = (0, 0)
     if isinstance(outline, list):
         polygons = [np.reshape(polygon, (-1, 2)).astype(float) for polygon in outline if np.size(polygon) >= 6]
         if not polygons:  # a stray click

@@ -20,7 +20,8 @@ from unidense_pl.labels.polygons import Drawing
 from unidense_pl.labels.storage import Form
 
 # Labels are understood from a sample, so that memory does not grow with their size or number.
-SAMPLE_PIXELS, ALL_SAMPLE_PIXELS = 2**20, 2**25
+SAMPLE_PIXELS = 2**20
+ALL_SAMPLE_PIXELS = 2**25
 RUN = 8  # the sample keeps this many neighbouring rows and columns together, so that thin lines stay lines
 
 
@@ -69,7 +70,8 @@ class Support:
     def thickness(self) -> float:
         """How thick the labels' thinner structures are, as a share of the image's side: twice area over outline."""
         count = self.encoding.task.channels
-        mass, outline = np.zeros(count), np.zeros(count)
+        mass = np.zeros(count)
+        outline = np.zeros(count)
         for index in range(0, len(self), -(-len(self) // 10)):
             pixels = self.stored(index)
             side = (pixels.shape[0] * pixels.shape[1]) ** 0.5
@@ -89,9 +91,12 @@ class Support:
 
 
 def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None) -> Support:
-    samples, shapes, brightest = [], [], []
+    samples = []
+    shapes = []
+    brightest = []
     for image, source in zip(pairs.images, pairs.labels, strict=True):
-        pixels, label = read_image(image), _read(source)
+        pixels = read_image(image)
+        label = _read(source)
         check_shapes(image, pixels.shape, label.name, label.pixels.shape)
         samples.append(_sample(label, min(SAMPLE_PIXELS, ALL_SAMPLE_PIXELS // len(pairs.images))))
         shapes.append(pixels.shape[:2])
@@ -106,7 +111,8 @@ def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None) -> S
     asked = wary and encoding.kind == "values" and (0,) * form.channels not in ignored
     zeros = np.mean([1 - pixels.any(2).mean() for pixels in thinned]) if asked else 0
     unlabelled = np.mean([np.isnan(encoding.encode(pixels, ignored)).mean() for pixels in thinned])
-    side, stretch = median((h * w) ** 0.5 for h, w in shapes), median(w / h for h, w in shapes) ** 0.5
+    side = median((h * w) ** 0.5 for h, w in shapes)
+    stretch = median(w / h for h, w in shapes) ** 0.5
     shape = max(1, round(side / stretch)), max(1, round(side * stretch))
     white = _white(max(brightest)) if brightest else None
     return Support(

@@ -37,7 +37,10 @@ class Turns:
     """Sets take turns, a batch each. Twice the images come twice as often, and a set counts as `least` or more."""
 
     def __init__(self, lengths: Mapping[str, int], least: int, batch_size: int, seed: int) -> None:
-        self.lengths, self.least, self.batch_size, self.seed = lengths, least, batch_size, seed
+        self.lengths = lengths
+        self.least = least
+        self.batch_size = batch_size
+        self.seed = seed
         self.batches = {title: math.ceil(max(length, least) / batch_size) for title, length in lengths.items()}
         turns = [(title, number) for title, count in self.batches.items() for number in range(count)]
         self.epoch = sorted(turns, key=lambda turn: turn[1] / self.batches[turn[0]])
@@ -45,7 +48,8 @@ class Turns:
     def __call__(self, step: int, share: slice) -> Draw:
         epoch, place = divmod(step, len(self.epoch))
         title, number = self.epoch[place]
-        length, first = self.lengths[title], (epoch * self.batches[title] + number) * self.batch_size
+        length = self.lengths[title]
+        first = (epoch * self.batches[title] + number) * self.batch_size
         places = (divmod(position, length) for position in range(first, first + self.batch_size)[share])
         rows = [int(epoch_order(self.seed, repeat, length)[place]) for repeat, place in places]
         seeds = seeded(self.seed, "draw", step).integers(2**63, size=self.batch_size)[share]
@@ -53,13 +57,20 @@ class Turns:
 
 
 def read_batch(sets: Mapping[str, LabelledSet], size: int, draw: Draw) -> Batch:
-    source, images, maps, texts, owners = sets[draw.title], [], [], [], []
+    source = sets[draw.title]
+    images = []
+    maps = []
+    texts = []
+    owners = []
     for place, row in enumerate(draw.rows):
-        own, side, corner = list(source.texts(row)), size, [0.5, 0.5]
+        own = list(source.texts(row))
+        side = size
+        corner = [0.5, 0.5]
         if draw.seeds is not None:
             rng = np.random.default_rng(draw.seeds[place])
             own = [own[index] for index in rng.permutation(len(own))[:TEXTS_OF_AN_IMAGE]]
-            side, corner = round(size * rng.uniform(*SCALES)) if draw.cropped else size, rng.random(2).tolist()
+            side = round(size * rng.uniform(*SCALES)) if draw.cropped else size
+            corner = rng.random(2).tolist()
         image, labels = source.read(row, side, size, corner)
         left, top = (round(share * (size - side)) for share in corner)
         margins = left, size - side - left, top, size - side - top  # negative ones crop

@@ -59,10 +59,15 @@ class UniBoostData(StreamedData):
         if unknown := set(only or ()) - set(sets):
             raise UserError(f"data.only names {min(unknown)}, which is not among the sets: {', '.join(sets)}.")
         self.sources = {title: source for title, source in sets.items() if not only or title in only}
-        self.root, self.fold, self.named = Path(root).expanduser(), fold, held_out or []
+        self.root = Path(root).expanduser()
+        self.fold = fold
+        self.named = held_out or []
         self.held_out = [*fold_names(fold), *self.named]
-        self.size, self.batch_size, self.seed = size, batch_size, seed
-        self.least_images, self.val_images = least_images, val_images
+        self.size = size
+        self.batch_size = batch_size
+        self.seed = seed
+        self.least_images = least_images
+        self.val_images = val_images
 
     @property
     def rendered(self) -> bool:
@@ -106,14 +111,16 @@ class UniBoostData(StreamedData):
         return Turns(lengths, self.least_images, self.batch_size, self.seed)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        trainer, mine = self.trainer, self.share("batch_size", self.batch_size)
+        trainer = self.trainer
+        mine = self.share("batch_size", self.batch_size)
         assert trainer is not None
         read = partial(read_batch, self.train_sets, self.size)
         return self.stream(read, lambda: ([self.turns(step, mine)] for step in count(trainer.global_step)))
 
     def val_dataloader(self) -> DataLoader[Any]:
         assert self.trainer is not None
-        each, steps = -(-self.batch_size // self.trainer.world_size), []
+        each = -(-self.batch_size // self.trainer.world_size)
+        steps = []
         for title, own in self.val_sets.items():
             rows = spread_evenly(np.arange(len(own)), self.val_images).tolist()
             steps += [[Draw(title, rows[start : start + each])] for start in range(0, len(rows), each)]

@@ -73,7 +73,8 @@ class ImageEncoder(nn.Module):
             else:
                 self.model = _shell(transformers.AutoModel, blueprint["config"])
             self.blueprint = blueprint
-            self.width, self.stride = self.model.config.hidden_size, self.model.config.patch_size
+            self.width = self.model.config.hidden_size
+            self.stride = self.model.config.patch_size
 
     def forward(self, images: Tensor) -> list[Tensor]:
         rows, columns = (max(1, round(side / self.stride)) for side in images.shape[-2:])
@@ -107,7 +108,9 @@ class TextEncoder(nn.Module):
                 }
             else:
                 self.model = _shell(transformers.AutoModelForTextEncoding, blueprint["config"])
-        self.source, self.blueprint, self.end = source, blueprint, blueprint["end"]
+        self.source = source
+        self.blueprint = blueprint
+        self.end = blueprint["end"]
         self.width = self.model.config.hidden_size
         self.tokenizer = Tokenizer.from_str(blueprint["tokenizer"])
         self.tokenizer.no_padding()
@@ -126,7 +129,8 @@ class TextEncoder(nn.Module):
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def padded(self, rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
-        longest, device = max(map(len, rows)), self.table.device
+        longest = max(map(len, rows))
+        device = self.table.device
         ids = torch.tensor([row + [self.end] * (longest - len(row)) for row in rows], device=device)
         return ids, torch.tensor([[place < len(row) for place in range(longest)] for row in rows], device=device)
 

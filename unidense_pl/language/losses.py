@@ -14,7 +14,8 @@ from unidense_pl.tasks.task import Masks, Values, labelled
 
 ABSENT_NAMES = 32  # the most that join those which a batch shows
 # All tasks share Adam's moments, so a task whose gradients are far smaller would hardly move the neck.
-MASK_WEIGHT, VALUE_WEIGHT = 10, 10
+MASK_WEIGHT = 10
+VALUE_WEIGHT = 10
 
 
 def loss_of(network: UniBoost, source: LabelledSet, batch: Batch, levels: Levels) -> Tensor:
@@ -30,7 +31,8 @@ def loss_of(network: UniBoost, source: LabelledSet, batch: Batch, levels: Levels
         return F.cross_entropy(network.spell(following[kept], network.piece_table()), pieces[kept])
     if isinstance(source, Questions):
         logits = network.answer(levels[FUSED][batch.owners], network.text(words))
-        targets, places = torch.zeros(logits.shape), {answer: place for place, answer in enumerate(network.answers)}
+        targets = torch.zeros(logits.shape)
+        places = {answer: place for place, answer in enumerate(network.answers)}
         for row, text in enumerate(batch.texts):
             for answer, credit in text.credit().items():
                 if answer in places:
@@ -61,7 +63,8 @@ def _segmentation(network: UniBoost, names: list[str], batch: Batch, levels: Lev
         network.segment(levels, network.embed([names[place] for place in places.tolist()])), maps.shape[-2:]
     )
     truth = binary_maps(maps, places)
-    found, wanted = logits.sigmoid() * labelled(maps), truth.nan_to_num()
+    found = logits.sigmoid() * labelled(maps)
+    wanted = truth.nan_to_num()
     dice = 1 - 2 * (found * wanted).sum((2, 3)) / (found + wanted).sum((2, 3)).clamp_min(1)
     present = wanted.any((2, 3))
     dice = (dice * present).sum(1) / present.sum(1).clamp_min(1)

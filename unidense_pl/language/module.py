@@ -55,8 +55,10 @@ class UniBoostModule(TrainingModule):
         if width is not None and (not width or width % HEAD_WIDTH):
             raise UserError(f"model.width is {width}, and must be a multiple of {HEAD_WIDTH}.")
         self.architecture = image_encoder, text_encoder, width, fusion_depth
-        self.lr, self.own_rates = lr, {"network.image.": image_lr, "network.text.": text_lr}
-        self.warmup, self.weight_decay = warmup, weight_decay
+        self.lr = lr
+        self.own_rates = {"network.image.": image_lr, "network.text.": text_lr}
+        self.warmup = warmup
+        self.weight_decay = weight_decay
 
     @property
     def data(self) -> UniBoostData:
@@ -105,7 +107,9 @@ class UniBoostModule(TrainingModule):
 
     def validation_step(self, step: list[Batch]) -> None:
         for batch in step:
-            source, levels, count = self.data.val_sets[batch.title], self.network.look(batch.images), len(batch.images)
+            source = self.data.val_sets[batch.title]
+            levels = self.network.look(batch.images)
+            count = len(batch.images)
             self.tally(f"loss/{batch.title}", loss_of(self.network, source, batch, levels) * count, count)
             if batch.maps is not None and batch.title not in self.examples:
                 self.examples[batch.title] = examples(batch.title, batch.images, *self._maps(source, batch, levels))

@@ -15,7 +15,9 @@ from unidense_pl.language.encoders import MAX_TOKENS
 from unidense_pl.models.backbone import resize
 from unidense_pl.models.readout import Features, Readout
 
-EMBEDDING, TEMPERATURE, COLDEST = 512, 0.07, 0.01
+EMBEDDING = 512
+TEMPERATURE = 0.07
+COLDEST = 0.01
 FINEST = 4  # cells of the first level along a patch's side
 HEAD_WIDTH = 32
 PLACES = 8  # a side of the fusion's learned map of positions
@@ -66,7 +68,8 @@ class Alignment(nn.Module):
 
     def __init__(self, width: int, text_width: int) -> None:
         super().__init__()
-        self.image, self.text = nn.Linear(width, EMBEDDING), nn.Linear(text_width, EMBEDDING)
+        self.image = nn.Linear(width, EMBEDDING)
+        self.text = nn.Linear(text_width, EMBEDDING)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(TEMPERATURE)))
         self.threshold = nn.Parameter(torch.tensor(0.2))
 
@@ -96,7 +99,8 @@ class Fusion(nn.Module):
         """[B, 1 + L, D]. A token sees those of the text that are `kept`, or with None, those before it."""
         cells = (features + resize(self.cells, features.shape[-2:])).flatten(2).mT
         text = F.pad(text, (0, 0, 1, 0)) + self.places[: 1 + text.shape[1]]
-        x, first = torch.cat([cells, text], 1), cells.shape[1]
+        x = torch.cat([cells, text], 1)
+        first = cells.shape[1]
         place = torch.arange(x.shape[1], device=x.device)
         visible = place <= place[:, None] if kept is None else F.pad(kept, (first + 1, 0), value=True)[:, None, None]
         visible = (place < first) | (visible & (place[:, None] >= first))

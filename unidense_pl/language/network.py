@@ -33,9 +33,11 @@ class UniBoost(nn.Module):
         blueprints: Sequence[dict[str, Any] | None] = (None, None),
     ) -> None:
         super().__init__()
-        self.image, self.text = ImageEncoder(image_encoder, blueprints[0]), TextEncoder(text_encoder, blueprints[1])
+        self.image = ImageEncoder(image_encoder, blueprints[0])
+        self.text = TextEncoder(text_encoder, blueprints[1])
         width = width or (512 if self.image.width < 1024 else 768)
-        self.answers, self.channels = answers, channels
+        self.answers = answers
+        self.channels = channels
         self.arguments = {
             "image_encoder": image_encoder,
             "text_encoder": text_encoder,
@@ -45,11 +47,14 @@ class UniBoost(nn.Module):
             "channels": channels,
             "blueprints": [self.image.blueprint, self.text.blueprint],
         }
-        self.pyramid, self.alignment = Pyramid(self.image.width, width), Alignment(width, self.text.width)
+        self.pyramid = Pyramid(self.image.width, width)
+        self.alignment = Alignment(width, self.text.width)
         self.fusion = Fusion(width, fusion_depth)
         pieces, piece_width = self.text.table.shape
-        self.read_question, self.choose = nn.Linear(self.text.width, width), nn.Linear(width, max(1, len(answers)))
-        self.read_piece, self.write_piece = nn.Linear(piece_width, width), nn.Linear(width, piece_width)
+        self.read_question = nn.Linear(self.text.width, width)
+        self.choose = nn.Linear(width, max(1, len(answers)))
+        self.read_piece = nn.Linear(piece_width, width)
+        self.write_piece = nn.Linear(width, piece_width)
         self.piece_bias = nn.Parameter(torch.zeros(pieces))
         self.dense = nn.ModuleList(DenseHead(width, count) for count in channels.values())
 
@@ -94,7 +99,8 @@ class UniBoost(nn.Module):
 
     def caption(self, cells: Tensor, table: Tensor) -> list[str]:
         """Greedily."""
-        pieces, end = torch.zeros(len(cells), 0, dtype=torch.long, device=cells.device), self.text.end
+        pieces = torch.zeros(len(cells), 0, dtype=torch.long, device=cells.device)
+        end = self.text.end
         while pieces.shape[1] < LONGEST_CAPTION and not (pieces == end).any(1).all():
             following = self.spell(self.continuations(cells, pieces)[:, -1:], table).argmax(-1)
             pieces = torch.cat([pieces, following], 1)

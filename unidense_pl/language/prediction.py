@@ -56,7 +56,8 @@ class Segmenter(DensePredictor):
         self.network.text.check_readable(names)
         with best_precision(best_device()):
             self.names = self.network.embed(names)
-        codes, shares = [[number] for number in range(1 + len(names))], [1.0] * (1 + len(names))
+        codes = [[number] for number in range(1 + len(names))]
+        shares = [1.0] * (1 + len(names))
         self.colours = class_colours(ClassEncoding(codes, shares))[: len(names)].tolist()
         palette = [0, 0, 0, *(value for colour in self.colours for value in colour)]
         self.encoding = ClassEncoding(codes, shares, palette, [BACKGROUND, *names])
@@ -79,7 +80,8 @@ def describe(
     checkpoint: Path, images: Path, question: str | None, classes: str | None, failures: list[str]
 ) -> Iterator[tuple[Path, str]]:
     """Each image's caption, answer or class. Why an image could not be read goes into `failures`."""
-    sources, names = list_images(images), None if classes is None else typed_names(classes)
+    sources = list_images(images)
+    names = None if classes is None else typed_names(classes)
     if question is not None and not (question := plain(question)):
         raise UserError('--question is empty. Ask one, as "what colour is the chair?", or leave it out for captions.')
     network, size = _load(checkpoint, (Questions if question else Classified if names else Captions).task)

@@ -35,7 +35,9 @@ OBJECTS = "chair", "couch", "bed", "table", "plant", "refrigerator"
 PAIRS = list(product(COLOURS, OBJECTS))
 UNSEEN = list(zip(COLOURS, OBJECTS, strict=True))
 SEEN = [pair for pair in PAIRS if pair not in UNSEEN]
-WALL, FLOOR, FIRST_PAIR = 1, 2, 3
+WALL = 1
+FLOOR = 2
+FIRST_PAIR = 3
 LEAST_SHARE, NOISE = 0.015, 0.08  # of the picture, for each thing; and of white
 
 Pair = tuple[str, str]
@@ -61,7 +63,8 @@ def _names(names: dict[Pair, str]) -> dict[int, str]:
 
 def _render_scene(out: Path, size: int, seed: int, number: int) -> list[Pair]:
     """Returns its things from left to right."""
-    rng, name = seeded(seed, out.name, number), f"{number:012d}.png"
+    rng = seeded(seed, out.name, number)
+    name = f"{number:012d}.png"
     new = out.name != "train" and number % 2 == 0
     colour, thing = first = UNSEEN[number // 2 % len(UNSEEN)] if new else SEEN[rng.integers(len(SEEN))]
     others = [SEEN[index] for index in rng.permutation(len(SEEN)) if SEEN[index] != first]
@@ -88,7 +91,8 @@ def _render_scene(out: Path, size: int, seed: int, number: int) -> list[Pair]:
 def _view(rng: np.random.Generator, pairs: list[Pair], size: int) -> View:
     """The things stand in a ring. It is drawn again until each can be seen."""
     while True:
-        half, start = rng.uniform((2.0, 1.3, 3.2), (3.2, 1.6, 3.6)), rng.uniform(0, 2 * np.pi)
+        half = rng.uniform((2.0, 1.3, 3.2), (3.2, 1.6, 3.6))
+        start = rng.uniform(0, 2 * np.pi)
         solids = [replace(wall, label=FLOOR if n == 2 else WALL) for n, wall in enumerate(walls(rng, half))]
         ids = [FIRST_PAIR + PAIRS.index(pair) for pair in pairs]
         for place, index in enumerate(rng.permutation(len(pairs))):
@@ -106,7 +110,8 @@ def _view(rng: np.random.Generator, pairs: list[Pair], size: int) -> View:
 
 
 def _write_texts(out: Path, scenes: list[list[Pair]], seed: int) -> None:
-    images, captions = [{"id": number, "file_name": f"{number:012d}.png"} for number in range(len(scenes))], []
+    images = [{"id": number, "file_name": f"{number:012d}.png"} for number in range(len(scenes))]
+    captions = []
     questions: list[dict[str, Any]] = []
     answers = []
     for number, pairs in enumerate(scenes):
@@ -125,7 +130,8 @@ def _questions(rng: np.random.Generator, pairs: list[Pair]) -> list[tuple[str, s
     colours, things = zip(*pairs, strict=True)
     lone_thing = next(pair for pair in pairs if things.count(pair[1]) == 1)
     lone_colour = next(pair for pair in pairs if colours.count(pair[0]) == 1)
-    side, there = rng.integers(2), rng.random() < 0.5
+    side = rng.integers(2)
+    there = rng.random() < 0.5
     asked = rng.choice([thing for thing in OBJECTS if (thing in things) == there])
     return [
         (f"What colour is the {lone_thing[1]}?", lone_thing[0]),

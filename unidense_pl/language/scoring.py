@@ -23,7 +23,9 @@ from unidense_pl.progress import progress
 from unidense_pl.tasks.metrics import IoU, RootMeanSquare
 
 BATCH = 16
-MODEL, NAMES, IMAGES = "model", "shuffled names", "shuffled images"
+MODEL = "model"
+NAMES = "shuffled names"
+IMAGES = "shuffled images"
 
 Seen = Iterator[tuple[Batch, dict[str, Levels]]]
 Rows = dict[str, dict[str, Any]]
@@ -53,7 +55,8 @@ def score(network: UniBoost, header: Mapping[str, Any], title: str, source: Labe
 
 def _segmentation(network: UniBoost, names: list[str], header: Mapping[str, Any], seen: Seen) -> Rows:
     """As in PASCAL-5i: each name alone against the rest, pooled over the images that show it."""
-    embedded, order = network.embed(names), seeded(0, "names").permutation(len(names))
+    embedded = network.embed(names)
+    order = seeded(0, "names").permutation(len(names))
     other = dict(zip(order.tolist(), np.roll(order, 1).tolist(), strict=True))
     overlaps: dict[int, dict[str, IoU]] = defaultdict(
         lambda: {key: IoU().to(embedded.device) for key in (MODEL, NAMES)}
@@ -67,8 +70,10 @@ def _segmentation(network: UniBoost, names: list[str], header: Mapping[str, Any]
                 for metric, mask in zip(overlaps[place].values(), found, strict=True):
                     metric.update(mask, binary_maps(maps, maps.new_tensor([place])))
 
-    trained, held_out = Vocabulary(header["names"]), Vocabulary(header["held_out"])
-    groups, rows = defaultdict(list), {}
+    trained = Vocabulary(header["names"])
+    held_out = Vocabulary(header["held_out"])
+    groups = defaultdict(list)
+    rows = {}
     for place, metrics in sorted(overlaps.items()):
         name = names[place]
         known = name in trained or name in header["names"]
@@ -87,12 +92,14 @@ def _choices(network: UniBoost, source: Questions | Classified, seen: Seen) -> R
     names = network.embed(source.names) if source.names else None
     for batch, ways in seen:
         if names is None:
-            choices, right = network.answers, [text.credit() for text in batch.texts]
+            choices = network.answers
+            right = [text.credit() for text in batch.texts]
             asked = network.text([text.words for text in batch.texts])
             logits = {way: network.answer(levels[FUSED][batch.owners], asked) for way, levels in ways.items()}
             logits["commonest answer"] = torch.zeros_like(logits[MODEL])  # the answers are in that order
         else:
-            choices, right = source.names, [{text.words: 1.0} for text in batch.texts]
+            choices = source.names
+            right = [{text.words: 1.0} for text in batch.texts]
             logits = {way: network.classify(levels, names) for way, levels in ways.items()}
         for way, own in logits.items():
             credits[way] += [c.get(choices[n], 0) for c, n in zip(right, own.argmax(1).tolist(), strict=True)]
@@ -103,7 +110,8 @@ def _captions(network: UniBoost, seen: Seen) -> Rows:
     def words(text: str) -> str:
         return " ".join(re.findall(r"\w+", text))
 
-    table, references = network.piece_table(), []
+    table = network.piece_table()
+    references = []
     written: dict[str, list[str]] = defaultdict(list)
     for batch, ways in seen:
         captions = list(map(words, network.caption(ways[MODEL][FUSED], table)))

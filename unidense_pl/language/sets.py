@@ -160,7 +160,8 @@ class Restored(LabelledSet):
 
     def read(self, row: int, side: int, size: int, corner: Sequence[float]) -> tuple[Tensor, Tensor]:
         """A window of `size` pixels at that share of its way across, since shrinking would average the noise out."""
-        flawed, clean = read_image(self.images[row]), read_image(self.labels[row])
+        flawed = read_image(self.images[row])
+        clean = read_image(self.labels[row])
         if flawed.shape != clean.shape:
             raise UserError(f"{self.images[row]} and {self.labels[row]} differ in size. Replace one.")
         top, left = (round(share * max(0, length - size)) for share, length in zip(corner, clean.shape, strict=False))

@@ -66,7 +66,8 @@ class Source:
 
 class _Files:
     def __init__(self, title: str, source: Source, root: Path, split: str) -> None:
-        self.title, self.source = title, source
+        self.title = title
+        self.source = source
         given = {key: path for key in PATHS if (path := getattr(source, key)) is not None}
         if len(source.splits) > 1 and not any(SPLIT in path for key, path in given.items() if key != "names"):
             raise UserError(f"the set {title} would be scored on its training images. Put {SPLIT} in one of its paths.")
@@ -119,7 +120,8 @@ def _segments(files: _Files) -> LabelledSet:
             names |= {int(key): name for key, name in read_names(files["names"]).items()}
         surveys = parallel_map(_survey_mask, zip(images, labels, strict=True))
     names |= {int(code[0]): None for code in parse_ignore(files.source.ignore) or () if code}
-    shown, checksum = set(), 0
+    shown = set()
+    checksum = 0
     for label, (ids, own) in zip(labels, progress(surveys, f"checking {files.title}", len(labels)), strict=True):
         if strange := ids - names.keys():
             raise UserError(f"{label} has the id {min(strange)}, which has no name. Add it to the names, or `ignore`.")
@@ -171,7 +173,8 @@ def _questions(files: _Files) -> LabelledSet:
 
 
 def _classes(files: _Files) -> LabelledSet:
-    names, texts = read_names(files["names"]) if "names" in files.paths else None, {}
+    names = read_names(files["names"]) if "names" in files.paths else None
+    texts = {}
     for image in list_files(files["images"], IMAGE_SUFFIXES):
         folder, *inside = image.relative_to(files["images"]).parts
         if not inside:

@@ -122,7 +122,8 @@ class LightHead(Head):
     def __init__(self, backbone: Backbone, width: int = 64, fine_width: int = 16) -> None:
         super().__init__()
         self.arguments = {"width": width, "fine_width": fine_width}
-        self.fine_width, self.coarse_width = fine_width, sum(backbone.widths)
+        self.fine_width = fine_width
+        self.coarse_width = sum(backbone.widths)
         self.aggregation = Aggregation(backbone.widths, width)
         self.pixels = nn.Sequential(nn.Conv2d(3, fine_width, 3, padding=1, padding_mode="replicate"), nn.GELU())
         self.reduce = conv_block(fine_width, width // 2, kernel=4, stride=4)
@@ -152,7 +153,8 @@ class BareHead(Head):
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
-        self.arguments, self.width = {}, sum(backbone.widths)
+        self.arguments = {}
+        self.width = sum(backbone.widths)
 
     def forward(self, maps: Sequence[Tensor], images: Tensor) -> Features:
         return Features(torch.cat(list(maps), 1))

@@ -11,7 +11,8 @@ VECTOR = 16  # on a CPU, torch's bf16 backward pass for channels-last groups nar
 
 def group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):  # on a GPU, it would store the largest maps in fp32
-        weight, bias = norm.weight.to(x.dtype), norm.bias.to(x.dtype)
+        weight = norm.weight.to(x.dtype)
+        bias = norm.bias.to(x.dtype)
         slow = x.is_cpu and x.dtype == torch.bfloat16 and norm.num_channels < VECTOR * norm.num_groups
         if slow and x.requires_grad and not (weight.requires_grad or bias.requires_grad):
             x = x.contiguous(memory_format=torch.channels_last)
@@ -22,7 +23,8 @@ def group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
 class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
-        weight, sizes = weight.float(), (len(x), x.shape[1], x[0, 0].numel(), groups)
+        weight = weight.float()
+        sizes = (len(x), x.shape[1], x[0, 0].numel(), groups)
         y, means, scales = torch.native_group_norm(x, weight, bias.float(), *sizes, eps)
         ctx.save_for_backward(x, weight, means, scales)
         return y
@@ -30,7 +32,9 @@ class _Frozen(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, means, scales = ctx.saved_tensors
-        width, pixels, result = len(weight) // means.shape[1], x[0, 0].numel(), torch.empty_like(x)
+        width = len(weight) // means.shape[1]
+        pixels = x[0, 0].numel()
+        result = torch.empty_like(x)
         gradients = gradients.contiguous(memory_format=torch.channels_last)
         for n in range(len(x)):
             image, gradient, out = (tensor[n : n + 1] for tensor in (x, gradients, result))

@@ -20,7 +20,10 @@ class DenseBlock(nn.Module):
 
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.norm1, self.attention, self.norm2, self.mlp = block.norm1, block.attn1, block.norm3, block.ff
+        self.norm1 = block.norm1
+        self.attention = block.attn1
+        self.norm2 = block.norm3
+        self.mlp = block.ff
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.norm1(x))
@@ -35,7 +38,9 @@ class Layer(nn.Module):
         self.resnet = resnet
         self.block = block
         if transformer is not None:
-            self.norm, self.enter, self.leave = transformer.norm, transformer.proj_in, transformer.proj_out
+            self.norm = transformer.norm
+            self.enter = transformer.proj_in
+            self.leave = transformer.proj_out
 
 
 class Level(nn.Module):
@@ -113,7 +118,8 @@ class MoEUNetBackbone(Backbone):
     def forward(
         self, encoded: Tensor, routers: Sequence[Router], started: Sequence[Tensor] = ()
     ) -> tuple[list[Tensor], list[Usage]]:
-        remaining, skips = iter(routers), list(started or self.start(encoded))
+        remaining = iter(routers)
+        skips = list(started or self.start(encoded))
         usage: list[Usage] = []
         for number, level in enumerate(self.down):
             for layer in list(level.layers)[0 if number else 1 :]:
@@ -153,7 +159,8 @@ def _fold_time(unet: Any) -> None:
 
 
 def convert_block(block: Any, copies: int, slices: int, grouped: bool) -> MoEBlock:
-    attn, (geglu, _, down) = block.attn1, block.ff.net
+    attn = block.attn1
+    geglu, _, down = block.ff.net
     qkv = Affine(torch.cat([layer.weight.detach() for layer in (attn.to_q, attn.to_k, attn.to_v)]), None)
     attention = convert_attention(qkv, Affine.of(attn.to_out[0]), attn.heads, copies, grouped)
     mlp = convert_mlp(Affine.of(geglu.proj), GEGLU(), Affine.of(down), slices, copies, grouped)

@@ -54,7 +54,9 @@ class ViTBackbone(Backbone):
     def forward(
         self, encoded: Tensor, routers: Sequence[Router], started: Sequence[Tensor] = ()
     ) -> tuple[list[Tensor], list[Usage]]:
-        (tokens,), remaining, maps = started or self.start(encoded), iter(routers), []
+        (tokens,) = started or self.start(encoded)
+        remaining = iter(routers)
+        maps = []
         usage: list[Usage] = []
         for index, block in enumerate(self.vit.blocks):
             if index:
@@ -98,7 +100,9 @@ class _DenseAttention(nn.Module):
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.qkv, self.proj, self.heads = layer.qkv, layer.proj, layer.num_heads
+        self.qkv = layer.qkv
+        self.proj = layer.proj
+        self.heads = layer.num_heads
 
     def forward(self, x: Tensor, **_: Any) -> Tensor:
         heads = attend(*self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4))
@@ -154,7 +158,8 @@ def _check_rebuildable(source: str, vit: Any, blueprint: dict[str, Any]) -> None
 
 
 def _convert(block: Any, copies: int, slices: int, grouped: bool) -> MoEBlock:
-    attn, mlp = block.attn, block.mlp
+    attn = block.attn
+    mlp = block.mlp
     attention = convert_attention(Affine.of(attn.qkv), Affine.of(attn.proj), attn.num_heads, copies, grouped)
     experts = convert_mlp(Affine.of(mlp.fc1), mlp.act, Affine.of(mlp.fc2), slices, copies, grouped)
     return MoEBlock(block.norm1, attention, block.norm2, experts, block.ls1, block.ls2)

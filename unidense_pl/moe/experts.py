@@ -31,7 +31,8 @@ class Dispatch(ABC):
     """For `experts`, which is [T, K], and the `counts` of slots that each expert has."""
 
     def __init__(self, experts: Tensor, counts: Tensor) -> None:
-        self.top_k, self.dtype = experts.shape[1], compute_dtype(experts.device)
+        self.top_k = experts.shape[1]
+        self.dtype = compute_dtype(experts.device)
 
     @abstractmethod
     def spread(self, tokens: Tensor, layer: GroupedLinear) -> Tensor:
@@ -73,7 +74,8 @@ class Sorted(Dispatch, ABC):
     def __init__(self, experts: Tensor, counts: Tensor) -> None:
         super().__init__(experts, counts)
         self.experts, self.slots = experts.flatten().sort(stable=True)
-        self.tokens, order = self.slots // self.top_k, torch.arange(len(self.slots), device=experts.device)
+        self.tokens = self.slots // self.top_k
+        order = torch.arange(len(self.slots), device=experts.device)
         self.places = torch.empty_like(self.slots).scatter_(0, self.slots, order)
 
     def to_rows(self, slots: Tensor) -> Tensor:
@@ -120,7 +122,8 @@ class Looped(Sorted):
 
     def __init__(self, experts: Tensor, counts: Tensor) -> None:
         super().__init__(experts, counts)
-        self.counts, self.length = counts.tolist(), len(experts)
+        self.counts = counts.tolist()
+        self.length = len(experts)
 
     def spread(self, tokens: Tensor, layer: GroupedLinear) -> Tensor:
         bias = None if layer.bias is None else layer.bias.to(self.dtype)
@@ -157,13 +160,15 @@ class _Loop(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, loop: Looped, spreading: bool) -> Tensor:
-        ctx.loop, ctx.spreading = loop, spreading
+        ctx.loop = loop
+        ctx.spreading = spreading
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return loop.product(x, weight, bias, spreading)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), gradient = ctx.saved_tensors, gradient.contiguous()
+        x, weight = ctx.saved_tensors
+        gradient = gradient.contiguous()
         for_x = for_weight = for_bias = None
         if ctx.needs_input_grad[0]:
             for_x = ctx.loop.product(gradient, weight.mT, None, not ctx.spreading)

@@ -41,7 +41,8 @@ class RunningInformation(nn.Module):
     def __init__(self, gates: Sequence[Gate], tasks: int, momentum: float = 0.9, load_balancing: bool = False) -> None:
         super().__init__()
         self.gates = list(gates)
-        self.momentum, self.load_balancing = momentum, load_balancing
+        self.momentum = momentum
+        self.load_balancing = load_balancing
         even = torch.cat([torch.full((gate.experts,), gate.groups / gate.experts) for gate in gates])
         self.register_buffer("probability", even.repeat(tasks, 1))
         self.register_buffer("updates", torch.zeros(()))

@@ -92,8 +92,12 @@ class MoEBlock(nn.Module):
         scale2: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.norm1, self.attention, self.scale1 = norm1, attention, scale1 or nn.Identity()
-        self.norm2, self.mlp, self.scale2 = norm2, mlp, scale2 or nn.Identity()
+        self.norm1 = norm1
+        self.attention = attention
+        self.scale1 = scale1 or nn.Identity()
+        self.norm2 = norm2
+        self.mlp = mlp
+        self.scale2 = scale2 or nn.Identity()
 
     def forward(self, x: Tensor, attention_router: Router, mlp_router: Router) -> tuple[Tensor, Usage, Usage]:
         attended, attention_usage = self.attention(self.norm1(x), attention_router)

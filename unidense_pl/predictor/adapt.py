@@ -28,7 +28,8 @@ from unidense_pl.progress import progress
 
 MAX_SHOTS = 1000
 SIZES = range(64, 2049)
-RIDGE_FOLDS, VALIDATION_FOLDS = 5, 3
+RIDGE_FOLDS = 5
+VALIDATION_FOLDS = 3
 PENALTIES = {"classes": 0.4, "values": 2.5, "normals": 2.5}  # for one image; cross-validation on ten is too noisy
 KEPT_BYTES, KEPT_IMAGES = 2**30, 64  # of features, for the refiner
 STEP_SIDE, STEP_PIXELS = 224, 4 * 224**2  # in one router step, which bounds its time and memory
@@ -85,7 +86,8 @@ def adapt(
             "Check the files and --ignore."
         )
 
-    base, flip = Base.chosen(checkpoint, backbone, examples.encoding), flip and examples.encoding.flippable
+    base = Base.chosen(checkpoint, backbone, examples.encoding)
+    flip = flip and examples.encoding.flippable
     plan = make_plan(base, examples, flip, size)
     fit = partial(_fit, base=base, plan=plan, flip=flip, seed=seed, verbose=report is not None)
     predictor = fit(examples)
@@ -97,7 +99,8 @@ def adapt(
 
 @torch.no_grad()
 def _fit(support: Support, base: Base, plan: Plan, flip: bool, seed: int, verbose: bool) -> Predictor:
-    device, task = best_device(), support.encoding.task
+    device = best_device()
+    task = support.encoding.task
     label_size = 2 * plan.coarse[0], 2 * plan.coarse[1]
     pairs = background_map(lambda n: (support.image(n, plan.size), support.label(n, label_size)), range(len(support)))
     with best_precision(device):
@@ -122,7 +125,8 @@ def _fit(support: Support, base: Base, plan: Plan, flip: bool, seed: int, verbos
 
 def _routed(support: Support, base: Base, flip: bool, seed: int, verbose: bool) -> TaskModel:
     """With a checkpoint, the task's embedding and routers. They are learned on small images, and serve any size."""
-    device, task = best_device(), support.encoding.task
+    device = best_device()
+    task = support.encoding.task
     if base.meta is None:
         return task_model(base.network.to(device), None, task.channels, seed)
     size = sized(support, max(base.trained_size, STEP_SIDE), base.network.backbone.stride)
@@ -132,7 +136,8 @@ def _routed(support: Support, base: Base, flip: bool, seed: int, verbose: bool) 
     )
     batch_size = min(10, max(1, round(STEP_PIXELS / (size[0] * size[1]))))
     recipe = replace(base.recipe, batch_size=batch_size, mirror=base.recipe.mirror and flip)
-    network, meta = base.network.to(device), base.meta.to(device)
+    network = base.network.to(device)
+    meta = base.meta.to(device)
     return learn_task(network, meta, task, images, labels, recipe, seed, verbose=verbose).model()
 
 

@@ -56,11 +56,13 @@ class Base:
     @classmethod
     def _from_checkpoint(cls, path: str | Path) -> "Base":
         checkpoint = Checkpoint.open(path, "meta")
-        network, header = checkpoint.network(), checkpoint.header
+        network = checkpoint.network()
+        header = checkpoint.header
         identity = {"name": str(checkpoint.path.absolute()), "sha256": header["sha256"]}
         return cls(network, checkpoint.meta_routers(network), identity, Recipe(**header["recipe"]), header["size"])
 
     @classmethod
     def _pretrained(cls, network: UniDense) -> "Base":
-        name, sha256 = network.backbone.arguments["source"], digest(network.backbone.state_dict())
+        name = network.backbone.arguments["source"]
+        sha256 = digest(network.backbone.state_dict())
         return cls(network, None, {"name": name, "sha256": sha256, "architecture": network.architecture()})

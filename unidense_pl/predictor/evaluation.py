@@ -23,7 +23,8 @@ from unidense_pl.predictor.scores import Scores, figure
 from unidense_pl.predictor.scoring import Scorer, scorer
 from unidense_pl.progress import progress
 
-SHOWN, SIDE = 6, 384
+SHOWN = 6
+SIDE = 384
 PAGE = Page("evaluate", "predictor/evaluation.html")
 
 
@@ -52,9 +53,11 @@ def evaluate(
         decided = predictor.decide(predictor.output(prepared), stored.shape[:2])
         error = tally.add(decided, stored)
         if error is not None and page is not None:
-            source, image = labelled.images[index], thumbnail(prepared, stored.shape[:2], SIDE)
+            source = labelled.images[index]
+            image = thumbnail(prepared, stored.shape[:2], SIDE)
             name = str(source) if isinstance(source, str | Path) else f"image {index}"
-            expected, decided = tally.expected(nearest(stored, image.shape[:2])), nearest(decided, image.shape[:2])
+            expected = tally.expected(nearest(stored, image.shape[:2]))
+            decided = nearest(decided, image.shape[:2])
             insort(cases, Case(error, name, image, expected, decided), key=lambda case: case.error)
             del cases[SHOWN:-SHOWN]
 
@@ -65,7 +68,8 @@ def evaluate(
 
 
 def _write_page(path: Path, predictor: DensePredictor, tally: Scorer, cases: list[Case]) -> None:
-    encoding, errors = predictor.encoding, [tally.errors(case.decided, case.expected) for case in cases]
+    encoding = predictor.encoding
+    errors = [tally.errors(case.decided, case.expected) for case in cases]
     classes = isinstance(encoding, ClassEncoding)
     red = 1.0 if classes else 3 * max(float(np.median([case.error for case in cases])), 1e-12)
     rows = [

@@ -28,7 +28,8 @@ class Pipeline(nn.Module):
     def __init__(self, viewer: Viewer, encoding: Encoding, white: int | None) -> None:
         super().__init__()
         self.viewer = copy.deepcopy(viewer).cpu().requires_grad_(False)
-        self.encoding, self.white = encoding, white or 255
+        self.encoding = encoding
+        self.white = white or 255
 
     def forward(self, image: Tensor) -> Tensor:
         pixels = image.float().permute(2, 0, 1)[None] / self.white

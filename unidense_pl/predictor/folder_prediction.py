@@ -17,7 +17,8 @@ from unidense_pl.predictor.multiscale import Size
 from unidense_pl.predictor.previews import paint, thumbnail
 from unidense_pl.progress import progress
 
-PREVIEWS, PROBABILITIES = "previews", "probabilities"
+PREVIEWS = "previews"
+PROBABILITIES = "probabilities"
 PREVIEW_SIDE = 512
 
 
@@ -73,13 +74,15 @@ def _write(predictor: DensePredictor, job: Job, output: Tensor) -> None:
 
 def _plan(images: Path, out: Path, outputs: dict[str, str]) -> dict[Path, list[Path]]:
     """Each image's file for each folder and suffix of `outputs`. All are checked before the first is written."""
-    root, target_folder = images if images.is_dir() else images.parent, out.resolve()
+    root = images if images.is_dir() else images.parent
+    target_folder = out.resolve()
     inside = target_folder.is_relative_to(root.resolve())
     if images.is_dir() and target_folder == root.resolve():
         raise UserError(f"predictions would mix with the images in {root}. Choose another folder for --out.")
     sources = list_images(images, lambda s: inside and s.resolve().is_relative_to(target_folder) and is_prediction(s))
 
-    plan, inputs = {}, {source.resolve() for source in sources}
+    plan = {}
+    inputs = {source.resolve() for source in sources}
     owners: dict[str, Path] = {}
     for source in sources:
         relative = source.relative_to(root)

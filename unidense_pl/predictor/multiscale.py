@@ -53,7 +53,9 @@ class Viewer(nn.Module):
 
     def __init__(self, model: TaskModel, plan: Plan, refiner: Refiner | None = None) -> None:
         super().__init__()
-        self.model, self.plan, self.refiner = model, plan, refiner
+        self.model = model
+        self.plan = plan
+        self.refiner = refiner
 
     def forward(self, image: Tensor) -> Tensor:
         maps = self.read(self.model.readout, self.look(image))

@@ -10,7 +10,8 @@ from unidense_pl.predictor.refiner import STRIDE
 
 CLASS_SIDE = 896  # classes gain from every token
 VALUE_SIDES = 448, 336  # values need the whole scene in look
-MOST_ZOOM, LEAST_SIDE = 3, 224
+MOST_ZOOM = 3
+LEAST_SIDE = 224
 COARSE_SIDE = 256
 CELLS_ACROSS = 2  # the refiner's grid puts this many cells across the labels' thin structures
 MOST_CELLS, MOST_OUTPUTS = 6_000_000, 2**26  # so its input has up to 24 megapixels
@@ -24,7 +25,8 @@ def sized(support: Support, side: float, multiple: int) -> Size:
 
 def make_plan(base: Base, support: Support, flip: bool, side: int | None) -> Plan:
     """`side` overrides that of the largest look."""
-    native, stride = (support.shape[0] * support.shape[1]) ** 0.5, base.network.backbone.stride
+    native = (support.shape[0] * support.shape[1]) ** 0.5
+    stride = base.network.backbone.stride
     useful = max(LEAST_SIDE, MOST_ZOOM * native)
     looks: tuple[Look, ...]
     if not isinstance(base.network.backbone, ViTBackbone) or isinstance(base.network.head, VAEDecoderHead):

@@ -35,7 +35,11 @@ class Predictor(DensePredictor):
     def __init__(
         self, viewer: Viewer, base: dict[str, Any], encoding: Encoding, white: int | None, ignore: list[Code] | None
     ) -> None:
-        self.viewer, self.base, self.encoding, self.white, self.ignore = viewer.eval(), base, encoding, white, ignore
+        self.viewer = viewer.eval()
+        self.base = base
+        self.encoding = encoding
+        self.white = white
+        self.ignore = ignore
         self.validation: Scores | None = None
 
     def evaluate(
@@ -97,7 +101,8 @@ def load(path: str | Path, checkpoint: str | Path | None = None) -> Predictor:
     """Open a task file. `checkpoint` says where its checkpoint is, if that has moved since `adapt`."""
     record, tensors = read_task(Path(path).expanduser())
     base = Base.recorded(record["base"], checkpoint, path)
-    encoding, plan = encoding_from(record["encoding"]), Plan.from_record(record["plan"])
+    encoding = encoding_from(record["encoding"])
+    plan = Plan.from_record(record["plan"])
     channels = encoding.task.channels
     refiner = None if plan.grid is None else Refiner(channels, isinstance(encoding, ClassEncoding))
     viewer = Viewer(task_model(base.network, base.meta, channels), plan, refiner)

@@ -23,7 +23,8 @@ def thumbnail(image: Tensor, size: Sequence[int], longest: int) -> Array:
 
 def class_colours(encoding: ClassEncoding) -> Array:
     """[classes + 1, 3]: the labels' own colours if they have any, and white for a class that the task lacks."""
-    codes, numbers = np.array(encoding.codes), np.arange(len(encoding.codes))
+    codes = np.array(encoding.codes)
+    numbers = np.arange(len(encoding.codes))
     if encoding.palette:
         colours = palette_table(encoding.palette)[codes[:, 0]]
     else:
@@ -36,7 +37,8 @@ def class_colours(encoding: ClassEncoding) -> Array:
 def paint(encoding: Encoding, decided: Array, image: Array) -> Array:
     """Class numbers over the `image`, or values on the scale of the support labels. NaN is grey."""
     decided = nearest(decided, image.shape[:2])
-    unknown, decided = np.isnan(decided).any(2, keepdims=True), np.nan_to_num(decided)
+    unknown = np.isnan(decided).any(2, keepdims=True)
+    decided = np.nan_to_num(decided)
     if isinstance(encoding, ClassEncoding):
         colours = class_colours(encoding)
         shown = (0.35 * image + 0.65 * colours[decided[..., 0].astype(int).clip(max=len(colours) - 1)]) / 255

@@ -18,7 +18,8 @@ LOGIT_SCALE = 6.0  # from a regression on one-hot targets to logits, roughly
 
 def follow_edges(maps: Tensor, image: Tensor) -> Tensor:
     """Two passes of a joint bilateral filter: each cell takes the mean of those near it that have its colour."""
-    image, (height, width) = F.interpolate(image, maps.shape[-2:], mode="bilinear", antialias=True), maps.shape[-2:]
+    image = F.interpolate(image, maps.shape[-2:], mode="bilinear", antialias=True)
+    height, width = maps.shape[-2:]
 
     def neighbours(x: Tensor) -> list[Tensor]:
         padded = F.pad(x, [4] * 4, mode="replicate")
@@ -27,7 +28,8 @@ def follow_edges(maps: Tensor, image: Tensor) -> Tensor:
     distances = torch.cat([(other - image).square().mean(1, keepdim=True) for other in neighbours(image)], 1)
     weights = (distances * (-0.5 / COLOUR_DEVIATION**2)).softmax(1).split(1, 1)
     for _ in range(2):
-        others, maps = neighbours(maps.contiguous()), torch.zeros_like(maps, memory_format=torch.contiguous_format)
+        others = neighbours(maps.contiguous())
+        maps = torch.zeros_like(maps, memory_format=torch.contiguous_format)
         for weight, other in zip(weights, others, strict=True):
             maps.addcmul_(weight, other)
     return maps
@@ -87,7 +89,8 @@ class Refiner(nn.Module):
         middle = self.body["middle"](fine)
         middle = self.body["rising"](middle + resize(self.body["deep"](middle), middle.shape[-2:]))
         last = self.body["last"](fine + resize(middle, fine.shape[-2:]))
-        weight, bias = self.correction.weight.flatten(1), self.correction.bias
+        weight = self.correction.weight.flatten(1)
+        bias = self.correction.bias
         assert bias is not None
         correction = F.conv2d(last, (self.ties @ weight)[..., None, None], bias @ self.ties).float()
         gain = 1 + self.trust * ((3 * self.gain).exp() - 1)
@@ -97,9 +100,11 @@ class Refiner(nn.Module):
         """For an image of any size, and maps as the readout gives them."""
         image, height, width = self.standardise(image), image.shape[-2] // 2, image.shape[-1] // 2
         maps = resize(follow_edges(maps, image), (height, width))
-        rows, bands = max(REACH, BAND_CELLS // width // STRIDE * STRIDE), []
+        rows = max(REACH, BAND_CELLS // width // STRIDE * STRIDE)
+        bands = []
         for top in range(0, height, rows):
-            start, end = max(0, top - REACH), top + rows + REACH
+            start = max(0, top - REACH)
+            end = top + rows + REACH
             refined = self(image[..., 2 * start : 2 * end, :], maps[..., start:end, :])
             bands.append(refined[..., top - start : top - start + rows, :])
         return torch.cat(bands, 2)

@@ -22,9 +22,13 @@ from unidense_pl.predictor.refiner import Refiner, follow_edges
 from unidense_pl.progress import progress
 from unidense_pl.tasks.task import Classes, Task, labelled
 
-CROP, BATCH = 48, 8
-PASSES, LEAST_STEPS, MOST_STEPS = 8, 50, 600
-ADAM_RATE, MUON_RATE = 3e-3, 0.02
+CROP = 48
+BATCH = 8
+PASSES = 8
+LEAST_STEPS = 50
+MOST_STEPS = 600
+ADAM_RATE = 3e-3
+MUON_RATE = 0.02
 RISING, FALLING = 0.05, 0.7  # the shares of the steps over which the rates rise at first, and fall at the end
 ZOOM, STRETCH, TURN = 0.35, 0.175, 0.2  # the most, as logarithms and in radians
 USUAL_TRUST = 0.7  # the readout errs in other places than the refiner, so a mixture beats both
@@ -41,14 +45,17 @@ def train_refiner(
     """`held_out` has the readout's maps for some of the support images, by their index."""
     grid = plan.grid
     assert grid is not None
-    task, device = support.encoding.task, next(iter(held_out.values())).device
-    classes, generator = isinstance(task, Classes), torch.Generator().manual_seed(seed)
+    task = support.encoding.task
+    device = next(iter(held_out.values())).device
+    classes = isinstance(task, Classes)
+    generator = torch.Generator().manual_seed(seed)
     with seeded_weights(seed):
         refiner = Refiner(task.channels, classes)
     if classes:
         refiner.ties = _ties(support, list(held_out), plan.coarse)
     small = torch.cat([support.image(index, plan.coarse) for index in held_out])
-    refiner.mean, refiner.deviation = small.mean((0, 2, 3))[:, None, None], small.std().clamp_min(0.01)
+    refiner.mean = small.mean((0, 2, 3))[:, None, None]
+    refiner.deviation = small.std().clamp_min(0.01)
     small = refiner.standardise(small).to(device)
     maps = {n: follow_edges(held, image[None]) for (n, held), image in zip(held_out.items(), small, strict=True)}
 
@@ -77,7 +84,8 @@ def train_refiner(
 
     trust = 0.0 if plan.looks[0].blurred else USUAL_TRUST
     if judges:
-        unseen, errors = list(batches(judges, JUDGED_BATCHES)), {}
+        unseen = list(batches(judges, JUDGED_BATCHES))
+        errors = {}
         for share, handicap in TRUSTS.items():
             refiner.trust.fill_(share)
             errors[share] = handicap * sum(float(loss(refiner, batch)) for batch in unseen)
@@ -118,7 +126,8 @@ def _centres(
     support: Support, indices: list[int], maps: list[Tensor], count: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """Labelled places. For classes, a third each are drawn evenly, by true class and by predicted class."""
-    task, size = support.encoding.task, [2 * side for side in maps[0].shape[-2:]]
+    task = support.encoding.task
+    size = [2 * side for side in maps[0].shape[-2:]]
     labels = torch.cat([support.label(index, size) for index in indices])
     known = labelled(labels)[:, 0]
     chances = known / known.sum()
@@ -157,7 +166,8 @@ def _cut(
 ) -> tuple[Tensor, Tensor]:
     """Large images are held one at a time."""
     size = 2 * grid[0], 2 * grid[1]
-    images, labels = torch.empty(len(frames), 3, 2 * CROP, 2 * CROP, dtype=torch.float16), None
+    images = torch.empty(len(frames), 3, 2 * CROP, 2 * CROP, dtype=torch.float16)
+    labels = None
     for source, index in enumerate(indices):
         rows = (sources == source).nonzero()[:, 0]
         if not len(rows):
@@ -178,7 +188,8 @@ def _sample(maps: Tensor, frames: Tensor, side: int, mode: str = "bilinear") -> 
 
 def _disturb(images: Tensor, generator: torch.Generator) -> Tensor:
     """Another crop's texture, and new contrast, brightness and tint, so that it learns shapes, not these images."""
-    count, other = len(images), images.roll(1, 0)
+    count = len(images)
+    other = images.roll(1, 0)
     blend = 0.3 * torch.rand(count, 1, 1, 1, generator=generator).to(images.device)
     contrast, brightness, tint = torch.randn(count, 5, 1, 1, generator=generator).to(images.device).split([1, 1, 3], 1)
     images = images + blend * (other - other.mean((2, 3), keepdim=True))
@@ -186,6 +197,8 @@ def _disturb(images: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _dice(task: Task, logits: Tensor, labels: Tensor) -> Tensor:
-    probability, truth = logits.softmax(1) * labelled(labels), task.targets(labels)
-    both, either = (probability * truth).sum((0, 2, 3)), (probability + truth).sum((0, 2, 3))
+    probability = logits.softmax(1) * labelled(labels)
+    truth = task.targets(labels)
+    both = (probability * truth).sum((0, 2, 3))
+    either = (probability + truth).sum((0, 2, 3))
     return 1 - ((2 * both + 1) / (either + 1)).mean()

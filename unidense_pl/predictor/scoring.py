@@ -18,7 +18,10 @@ class ClassScorer:
     measure = "1 - mean IoU"
 
     def __init__(self, learned: ClassEncoding, truth: ClassEncoding, labelled: Support) -> None:
-        self.truth, self.ignored, self.titles, self.images = truth, labelled.ignored, learned.titles, 0
+        self.truth = truth
+        self.ignored = labelled.ignored
+        self.titles = learned.titles
+        self.images = 0
         self.numbers = np.array(_match(learned, truth))
         for index in np.flatnonzero(self.numbers < 0):
             self.numbers[index] = len(self.titles)
@@ -40,17 +43,22 @@ class ClassScorer:
 
     def add(self, decided: Array, stored: Array) -> float | None:
         """Returns this image's own error, if it has a labelled pixel."""
-        expected, count = self.expected(stored), len(self.titles)
+        expected = self.expected(stored)
+        count = len(self.titles)
         known = ~np.isnan(expected)
         cells = expected[known].astype(int) * count + decided[known]
         confusion = np.bincount(cells, minlength=count**2).reshape(count, count)
-        self.confusion, self.images = self.confusion + confusion, self.images + 1
+        self.confusion = self.confusion + confusion
+        self.images = self.images + 1
         either = confusion.sum(0) + confusion.sum(1) - confusion.diagonal()
         return float(1 - (confusion.diagonal()[either > 0] / either[either > 0]).mean()) if known.any() else None
 
     def scores(self) -> Scores:
-        hits, true, predicted = self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0)
-        union, rows = true + predicted - hits, {}
+        hits = self.confusion.diagonal()
+        true = self.confusion.sum(1)
+        predicted = self.confusion.sum(0)
+        union = true + predicted - hits
+        rows = {}
         for n, title in enumerate(self.titles):
             wholes = {"IoU": union[n] if true[n] else 0, "precision": predicted[n], "recall": true[n]}
             rows[title] = {name: float(hits[n] / whole) if whole else None for name, whole in wholes.items()}
@@ -83,7 +91,9 @@ class ValueScorer:
     def __init__(self, learned: ValueEncoding, truth: ValueEncoding, labelled: Support) -> None:
         if len(truth.low) not in (1, len(learned.low)):
             raise UserError(f"the labels have {len(truth.low)} channels, and the task has {len(learned.low)}.")
-        self.learned, self.truth, self.ignored = learned, truth, labelled.ignored
+        self.learned = learned
+        self.truth = truth
+        self.ignored = labelled.ignored
         self.measure = "angle in degrees" if isinstance(learned, NormalEncoding) else "absolute error"
         self.sums: Array | float = 0
         self.pixels = self.images = 0
@@ -98,7 +108,8 @@ class ValueScorer:
         differences = self._differences(decided, self.expected(stored))
         differences = differences[~np.isnan(differences[..., 0])]
         self.sums += np.stack([x.sum(0, dtype=float) for x in (differences, differences**2)])
-        self.pixels, self.images = self.pixels + len(differences), self.images + 1
+        self.pixels = self.pixels + len(differences)
+        self.images = self.images + 1
         return float(differences.mean(dtype=float)) if len(differences) else None
 
     def scores(self) -> Scores:
@@ -112,7 +123,8 @@ class ValueScorer:
     def _differences(self, decided: Array, expected: Array) -> Array:
         if not (isinstance(self.learned, NormalEncoding) and isinstance(self.truth, NormalEncoding)):
             return abs(decided - expected)
-        ours, theirs = self.learned.vectors(decided), self.truth.vectors(expected)
+        ours = self.learned.vectors(decided)
+        theirs = self.truth.vectors(expected)
         sine = np.linalg.norm(np.cross(ours, theirs), axis=2, keepdims=True)
         return np.degrees(np.arctan2(sine, (ours * theirs).sum(2, keepdims=True)))
 

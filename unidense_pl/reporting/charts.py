@@ -14,7 +14,8 @@ from unidense_pl.tasks.taskonomy import TASKS
 
 def shots_chart(tables: Mapping[int, Table]) -> bytes:
     """Each task's score against the number of shots, with the deviation over draws."""
-    figure, lines = new_figure(13, 5.5, ""), {}
+    figure = new_figure(13, 5.5, "")
+    lines = {}
     labels = list(dict.fromkeys(label for table in tables.values() for label in table))
     for ax, task in zip(figure.subplots(2, len(TASKS) // 2).T.flat, TASKS, strict=True):
         for number, label in enumerate(labels):

@@ -63,7 +63,8 @@ def _section(protocol: Protocol, results: list[Result], table: Table, shown: Tab
 
 
 def _pictures(result: Result) -> dict[str, str | None]:
-    new, predictions = result.new_experts(), result.folder / "predictions.png"
+    new = result.new_experts()
+    predictions = result.folder / "predictions.png"
     return {
         "title": f"{result.label}, fold {result.record['fold']}",
         "recipe": ", ".join(f"{key} {value}" for key, value in result.record["recipe"].items()),

@@ -13,7 +13,8 @@ from unidense_pl.errors import UserError
 from unidense_pl.reporting.scores import CONSTANT, SCORES, UNIDENSE, data_note
 from unidense_pl.tasks.taskonomy import CLASSES, TASKS
 
-CHECKPOINT, RATES = "checkpoint sha256", ("router_lr", "readout_lr", "rest_scale")
+CHECKPOINT = "checkpoint sha256"
+RATES = ("router_lr", "readout_lr", "rest_scale")
 FOR_EACH_FOLD = {CHECKPOINT, "data.fold", "model.fold", *(f"model.recipe.{rate}" for rate in RATES)}
 
 Experts = dict[str, list[list[float]]]  # for each task and layer, the share of tokens that chose each expert
@@ -56,7 +57,8 @@ class Result:
 
     @property
     def protocol(self) -> Protocol:
-        record, settings = self.record, self.record["settings"]
+        record = self.record
+        settings = self.record["settings"]
         classes = set(settings["data.classes"] or CLASSES)
         return Protocol(
             record["split"],
@@ -105,7 +107,8 @@ def _differing(results: list[Result]) -> set[str]:
 
 def read_results(runs: Path) -> dict[Protocol, list[Result]]:
     """The fullest test table first. Where a run was tested in several ways, each label says what differs."""
-    found, rivals = defaultdict(list), defaultdict(list)
+    found = defaultdict(list)
+    rivals = defaultdict(list)
     for path in sorted(runs.glob(f"*/fold[1-5]/test/*/{SCORES}")):
         record = _read(path)
         result = Result(path.parent, record, path.parents[3].name)

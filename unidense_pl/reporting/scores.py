@@ -11,7 +11,9 @@ from typing import Any
 from unidense_pl.files import write_bytes, write_json
 from unidense_pl.progress import aligned
 
-UNIDENSE, NO_CHECKPOINT, CONSTANT = "unidense", "no checkpoint", "constant"
+UNIDENSE = "unidense"
+NO_CHECKPOINT = "no checkpoint"
+CONSTANT = "constant"
 SCORES = "scores.json"
 
 

@@ -61,7 +61,8 @@ class Stage(RankedModule):
                 f"{path} belongs to fold {header['fold']} and was trained on {' and '.join(seen)}, which fold "
                 f"{self.fold} holds out for testing. Pass --fold {header['fold']}, or a checkpoint of fold {self.fold}."
             )
-        self.network, self.rendered = checkpoint.network(), header["rendered"]
+        self.network = checkpoint.network()
+        self.rendered = header["rendered"]
         return checkpoint
 
     def tally_usage(self, task: str, usage: Sequence[Usage], images: int) -> None:

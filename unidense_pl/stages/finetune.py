@@ -86,7 +86,9 @@ class RouterFinetuneModule(Stage):
         self.shown = self.gather_examples()
 
     def _learn(self, episode: Episode[Views], support: Views) -> None:
-        task, images, labels = episode.benchmark.task, support.images(), support.labels(episode.benchmark)
+        task = episode.benchmark.task
+        images = support.images()
+        labels = support.labels(episode.benchmark)
 
         def adapted(network: UniDense, meta: MetaRouters | None) -> Method:
             model = learn_task(
@@ -119,7 +121,9 @@ class RouterFinetuneModule(Stage):
         )
 
     def _score(self, episode: Episode[Views], query: Views) -> None:
-        result, images, labels = self.results[-1], query.images(), query.labels(episode.benchmark)
+        result = self.results[-1]
+        images = query.images()
+        labels = query.labels(episode.benchmark)
         result["queries"] += len(labels)
         for method, predict in self._methods.items():
             prediction, usage = predict(images)

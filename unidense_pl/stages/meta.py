@@ -44,7 +44,8 @@ class MetaRouterModule(TrainingStage):
         super().__init__(fold)
         if recipe.rest_scale:
             raise UserError("stage 2 keeps the network frozen, so model.recipe.rest_scale must be 0.")
-        self.lr, self.recipe = lr, recipe
+        self.lr = lr
+        self.recipe = recipe
         stage1 = self.inherit(checkpoint)
         self.network.requires_grad_(False).recompute_activations(recompute)
         self.meta = stage1.mean_routers(self.network, conditioned)
@@ -53,7 +54,8 @@ class MetaRouterModule(TrainingStage):
         """The output for the queries, after adapting to the support, with the first-order path back to `meta`."""
         assert episode.support is not None and episode.query is not None
         task = episode.benchmark.task
-        images, labels = episode.support.images(), episode.support.labels(episode.benchmark)
+        images = episode.support.images()
+        labels = episode.support.labels(episode.benchmark)
         adapted = learn_task(
             self.frozen(), self.meta, task, images, labels, self.recipe, episode.number, self.data.micro_batch
         )
@@ -83,7 +85,8 @@ class MetaRouterModule(TrainingStage):
     def validation_step(self, batch: list[Episode[Views]]) -> None:
         for episode in batch:
             assert episode.query is not None
-            task, labels = episode.benchmark.task, episode.query.labels(episode.benchmark)
+            task = episode.benchmark.task
+            labels = episode.query.labels(episode.benchmark)
             output, usage = self(episode)
             self.tally(f"loss/{episode.task}", task.loss(output, labels).mean(), 1)
             self.tally_usage(episode.task, usage, len(labels))

@@ -58,14 +58,17 @@ class MultiTaskPretrainModule(TrainingStage):
         recompute: bool = False,
     ) -> None:
         super().__init__(fold)
-        self.warmup, self.weight_decay, self.information_weight = warmup, weight_decay, information_weight
+        self.warmup = warmup
+        self.weight_decay = weight_decay
+        self.information_weight = information_weight
         self.tasks = base_tasks(fold)
         self.network = UniDense(backbone, head(backbone))
         self.network.recompute_activations(recompute)
         self.routers = nn.ModuleDict({task.name: RouterSet(backbone.gates, router_noise) for task in self.tasks})
         self.readouts = nn.ModuleDict({task.name: self.network.head.readout(task.task.channels) for task in self.tasks})
         experts = {f"{name}.": expert_lr for name, layer in self.named_modules() if isinstance(layer, GroupedLinear)}
-        self.lr, self.own_rates = lr, experts | {"network.backbone.": backbone_lr, "routers.": router_lr}
+        self.lr = lr
+        self.own_rates = experts | {"network.backbone.": backbone_lr, "routers.": router_lr}
         self.balance = nn.Parameter(torch.ones(len(self.tasks)))
         self.information = RunningInformation(backbone.gates, len(self.tasks), load_balancing=load_balancing)
 
@@ -78,13 +81,15 @@ class MultiTaskPretrainModule(TrainingStage):
         losses = torch.zeros_like(self.balance)
         probability = torch.zeros_like(self.information.probability)
         for views in batch:
-            inputs, labels = self.network.encode(views.images()), [views.labels(task) for task in self.tasks]
+            inputs = self.network.encode(views.images())
+            labels = [views.labels(task) for task in self.tasks]
             passes = self._passes(len(views.keys))
             for rows, tasks in passes:
                 outputs, usage = self._together(inputs.take(rows), self.tasks[tasks])
                 parts = zip(self.tasks[tasks], outputs, labels[tasks], strict=True)
                 loss = torch.stack([task.task.loss(output, truth[rows]).mean() for task, output, truth in parts])
-                used, share = self.information.flatten(usage), len(outputs[0]) / self.data.batch_size
+                used = self.information.flatten(usage)
+                share = len(outputs[0]) / self.data.batch_size
                 objective = self._balanced(loss, self.balance[tasks]).sum()
                 objective = objective - self.information_weight * self.information.surrogate(tasks, used)
                 last = views is batch[-1] and (rows, tasks) == passes[-1]
@@ -108,7 +113,8 @@ class MultiTaskPretrainModule(TrainingStage):
         for views in batch:
             inputs = self.network.start(self.network.encode(views.images()))
             for task in self.tasks:
-                (output, usage), labels = self(inputs, task.name), views.labels(task)
+                output, usage = self(inputs, task.name)
+                labels = views.labels(task)
                 self.tally(f"loss/{task.name}", task.task.loss(output, labels).sum(), len(labels))
                 self.tally_usage(task.name, usage, len(labels))
                 if task.name not in self.examples:

@@ -69,7 +69,8 @@ class Angle(PixelRatio):
     """Degrees between decoded normals. A hole's label decodes to no direction and is left out."""
 
     def terms(self, prediction: Tensor, labels: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        prediction, labels = 2 * prediction - 1, 2 * labels - 1
+        prediction = 2 * prediction - 1
+        labels = 2 * labels - 1
         valid = valid & (labels.square().sum(1, keepdim=True) > 0.25)
         return _degrees(prediction, labels) * valid, valid
 

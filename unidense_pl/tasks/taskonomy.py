@@ -90,7 +90,8 @@ def _bytes(channels: int, values: Tensor) -> Tensor:
 
 def _filter(x: Tensor, taps: list[float], dim: int) -> Tensor:
     """Correlate along one axis, after padding each side with its outermost pixels in their own order."""
-    pad, size = len(taps) // 2, x.shape[dim]
+    pad = len(taps) // 2
+    size = x.shape[dim]
     x = torch.cat([x.narrow(dim, 0, pad), x, x.narrow(dim, size - pad, pad)], dim)
     total = x.narrow(dim, 0, size) * taps[0]
     for start, tap in enumerate(taps[1:], 1):  # not a convolution, which autocast or TF32 would round

@@ -36,7 +36,9 @@ class KeepCheckpoints(Callback):
     """
 
     def __init__(self, folder: Path, settings: dict[str, Any], save_minutes: float) -> None:
-        self.folder, self.settings, self.save_seconds = folder, settings, 60 * save_minutes
+        self.folder = folder
+        self.settings = settings
+        self.save_seconds = 60 * save_minutes
         self.best = math.inf
         self.saved_at = 0.0
         self.signalled = False
@@ -48,7 +50,8 @@ class KeepCheckpoints(Callback):
         signal.signal(signal.SIGTERM, self._note_signal)  # Lightning's handler would stop without saving
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        interval, step = trainer.val_check_interval, trainer.global_step
+        interval = trainer.val_check_interval
+        step = trainer.global_step
         due = step == trainer.max_steps or (isinstance(interval, int) and step % interval == 0)
         due = due and trainer.enable_validation
         trainer.val_check_batch = 1 if due else sys.maxsize

@@ -41,7 +41,8 @@ class RankedModule(LightningModule):
     def means(self) -> dict[str, Tensor]:
         """What was tallied since the last call."""
         ranks = self.gather({name: (total.cpu(), self._counts[name]) for name, total in self._sums.items()})
-        self._sums, self._counts = {}, defaultdict(int)
+        self._sums = {}
+        self._counts = defaultdict(int)
         merged = defaultdict(list)
         for tallies in ranks:
             for name, entry in tallies.items():

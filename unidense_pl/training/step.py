@@ -102,7 +102,8 @@ class TrainingModule(RankedModule):
 
     def rate_scale(self, warmup: float) -> float:
         """It rises over that share of the steps, and then falls along a cosine."""
-        step, steps = self.global_step, self.trainer.max_steps
+        step = self.global_step
+        steps = self.trainer.max_steps
         rising = round(warmup * steps)
         if step < rising:
             return (step + 1) / rising

@@ -53,7 +53,8 @@ def _slopes(image: Floats) -> tuple[Floats, ...]:
 
 def _blobs(grey: Floats) -> Floats:
     down, across = _slopes(_blur(grey, 0.012))
-    (yy, xy), (_, xx) = _slopes(down), _slopes(across)
+    yy, xy = _slopes(down)
+    _, xx = _slopes(across)
     return 2 * np.sqrt(np.abs(xx * yy - xy**2))
 
 

@@ -31,7 +31,8 @@ def photograph(room: Room, rng: np.random.Generator, size: int, camera: tuple[Fl
     distance, hit = _cast(room.solids, eye, directions)
     points = (eye + distance[:, None] * directions).astype(np.float32)
 
-    normals, albedo = np.empty_like(points), np.empty_like(points)
+    normals = np.empty_like(points)
+    albedo = np.empty_like(points)
     for index in np.unique(hit):
         where = np.flatnonzero(hit == index)
         normals[where], albedo[where] = _surface(room.solids[index], points[where])
@@ -68,7 +69,8 @@ def aimed(eye: Floats, direction: Floats, rng: np.random.Generator) -> tuple[Flo
 
 def _cast(solids: list[Solid], origin: Floats, directions: Floats) -> tuple[Floats, NDArray[np.intp]]:
     """For rays from one origin: the distance to the nearest solid, and its number."""
-    nearest, hit = np.full(len(directions), np.inf, np.float32), np.zeros(len(directions), np.intp)
+    nearest = np.full(len(directions), np.inf, np.float32)
+    hit = np.zeros(len(directions), np.intp)
     columns = np.ascontiguousarray(directions.T)
     for index, solid in enumerate(solids):
         towards = (solid.centre - origin).astype(np.float32)
@@ -76,17 +78,21 @@ def _cast(solids: list[Solid], origin: Floats, directions: Floats) -> tuple[Floa
         rays = np.flatnonzero(towards @ columns > np.sqrt(gap)) if gap > 0 else np.arange(len(directions))
         # In the frame where the solid is the unit cube or sphere.
         frame = (solid.rotation / solid.half).T.astype(np.float32)
-        start, step = (frame @ -towards)[:, None], frame @ columns[:, rays]
+        start = (frame @ -towards)[:, None]
+        step = frame @ columns[:, rays]
         with np.errstate(divide="ignore", invalid="ignore"):
             if solid.round:
-                square, half_b = (step * step).sum(0), (step * start).sum(0)
+                square = (step * step).sum(0)
+                half_b = (step * start).sum(0)
                 distance = (-half_b - np.sqrt(half_b**2 - square * ((start * start).sum() - 1))) / square
             else:
-                centre, spread = -start / step, np.abs(1 / step)
+                centre = -start / step
+                spread = np.abs(1 / step)
                 distance = (centre - spread).max(0)
                 distance[distance > (centre + spread).min(0)] = np.nan
         closer = (distance > 0) & (distance < nearest[rays])
-        nearest[rays[closer]], hit[rays[closer]] = distance[closer], index
+        nearest[rays[closer]] = distance[closer]
+        hit[rays[closer]] = index
     return nearest, hit
 
 

@@ -11,7 +11,8 @@ Floats = NDArray[np.floating]
 Triple = tuple[float, float, float]
 
 BACKGROUND = 1
-BOX, BALL = False, True
+BOX = False
+BALL = True
 
 
 def _legs(x: float, z: float, height: float) -> list[tuple[bool, Triple, Triple, int]]:
@@ -91,7 +92,8 @@ def material(rng: np.random.Generator, name: str = "") -> Material:
     if name in HUES:
         hue, saturation, value = np.clip(HUES[name] + rng.normal(0, 0.04, 3), 0, 1)
     elif name in WHITE_GOODS or name == "wall":
-        saturation, value = saturation * 0.35, 0.6 + value * 0.4
+        saturation = saturation * 0.35
+        value = 0.6 + value * 0.4
     contrast = rng.uniform(0.03, 0.12 if name in {*WHITE_GOODS, "wall", "window"} else 0.3)
     return Material(colorsys.hsv_to_rgb(hue, saturation, value), int(rng.integers(3)), rng.uniform(6, 28), contrast)
 
@@ -112,7 +114,9 @@ def reach_of(name: str, scale: Floats) -> Floats:
 def walls(rng: np.random.Generator, half: Floats) -> list[Solid]:
     """Left and right, the floor and the ceiling, back and front."""
     middle = np.array([0, half[1], 0])
-    paint, floor, ceiling = material(rng, "wall"), material(rng), material(rng, "wall")
+    paint = material(rng, "wall")
+    floor = material(rng)
+    ceiling = material(rng, "wall")
     return [
         Solid(BOX, middle + side * (half + 1) * np.eye(3)[axis], np.where(np.eye(3)[axis], 1, half + 1), np.eye(3),
               BACKGROUND, paint if axis != 1 else ceiling if side > 0 else floor)
@@ -150,7 +154,8 @@ def furnish(rng: np.random.Generator) -> Room:
         extent = reach_of(name, scale)
         position, rotation = along_wall(extent)
         if name in ("chair", "table", "plant"):
-            position, rotation = position * rng.uniform(0.2, 0.9), turn(rng.uniform(0, 2 * np.pi))
+            position = position * rng.uniform(0.2, 0.9)
+            rotation = turn(rng.uniform(0, 2 * np.pi))
         radius = float(np.hypot(extent[0], extent[2]))
         if any(np.linalg.norm(position - other) < 0.85 * (radius + reach) for other, reach in footprints):
             continue

@@ -52,7 +52,8 @@ def kind_named(domain: str) -> str:
 
 
 def rendered_png(pixels: Pixels) -> bytes:
-    text, stream = PngInfo(), io.BytesIO()
+    text = PngInfo()
+    stream = io.BytesIO()
     text.add_text("Software", RENDERED_BY)
     Image.fromarray(pixels).save(stream, "PNG", pnginfo=text, compress_level=3)
     return stream.getvalue()
