@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unidense_pl.models.norm import group_norm
+from unidense_pl.moe.experts import compute_dtype
 
 
 class Convolution(nn.Conv2d):
@@ -37,7 +38,8 @@ class Convolution(nn.Conv2d):
             return self(F.interpolate(x, scale_factor=2))
         # The nine pixels under a kernel are only four, so add the weights that meet.
         # Not avg_pool2d, whose channels-last gradient on CUDA is wrong with padding in torch 2.11.
-        padded = F.pad(self.weight.flip(2, 3), [1] * 4)
+        flipped = self.weight.to(compute_dtype(x.device)).flip(2, 3)
+        padded = F.pad(flipped, [1] * 4)
         rows = padded[:, :, 1:] + padded[:, :, :-1]
         kernel = (rows[..., 1:] + rows[..., :-1]).transpose(0, 1)
         return F.conv_transpose2d(x, kernel, self.bias, stride=2, padding=1)
