@@ -4,9 +4,9 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := --config small.yaml --config demo.yaml --fold 1
 RECIPE ?= full
-FOLDS ?= 1 2 3 4 5
+FOLDS ?=
 OPTIONS ?=
-EXPERIMENTS := $(BIN)/python scripts/experiments.py $(if $(filter full,$(RECIPE)),,--config $(RECIPE)) $(OPTIONS)
+EXPERIMENTS := $(BIN)/python scripts/experiments.py $(if $(filter full,$(RECIPE)),,--config $(RECIPE)) $(if $(FOLDS),--folds $(FOLDS)) $(OPTIONS)
 STUDY := $(BIN)/python scripts/experiments.py --config small.yaml --config study.yaml --choose-rates
 UNIBOOST := --config uniboost.yaml --config uniboost-small.yaml
 ALONE := $(UNIBOOST) --name uniboost-alone --data.only "[pairs, objects]"
@@ -28,10 +28,10 @@ demo: $(INSTALLED)
 	$(BIN)/unidense-pl test $(DEMO)
 
 folds: $(INSTALLED)
-	$(EXPERIMENTS) --folds $(FOLDS) --methods unidense
+	$(EXPERIMENTS) --methods unidense
 
 ablations: $(INSTALLED)
-	$(EXPERIMENTS) --folds $(FOLDS)
+	$(EXPERIMENTS)
 
 study: $(INSTALLED)
 	$(BIN)/unidense-pl render --out data/study/raw --views 2000 --held-out 200 --size 112

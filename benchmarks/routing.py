@@ -1,4 +1,4 @@
-"""Whether a run's routers have anything to work with, measured on the validation buildings.
+"""Whether a run's routers have anything to work with, measured on the validation split.
 
     python benchmarks/routing.py runs/study/fold1/meta/final.ckpt data/study/shards
 
@@ -14,12 +14,11 @@ import torch
 from unidense_pl.adaptation.fewshot import Recipe, embed, learn_task
 from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.data.batches import read_views
-from unidense_pl.data.datamodule import TaskonomyDataModule
+from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.episodes import problems, scoring_episode
 from unidense_pl.hardware import best_precision
 from unidense_pl.moe.experts import GroupedLinear
 from unidense_pl.moe.layers import MoEAttention, MoEMLP
-from unidense_pl.tasks.taskonomy import TASKS, novel_tasks
 
 DRAWS = 4
 SHOTS = 10
@@ -47,16 +46,17 @@ def main() -> None:
     parser.add_argument("shards")
     arguments = parser.parse_args()
     checkpoint = Checkpoint.open(arguments.checkpoint, "meta")
-    data = TaskonomyDataModule(arguments.shards)
+    data = BenchmarkDataModule(arguments.shards)
     network = checkpoint.network().eval()
     header = checkpoint.header
     meta = checkpoint.meta_routers(network).eval()
     splits = {name: data.open(name) for name in ("train", "val")}
 
     def episode(task, draw):
-        problem = problems(task, ["chair"], *splits.values())[0]
+        problem = problems(task, (), *splits.values())[0]
         found = read_views(splits, header["size"], scoring_episode(problem, *splits.values(), SHOTS, draw, QUERIES, 0))
-        return found.benchmark.task, found.support.images(), found.support.labels(found.benchmark), found.query.images()
+        own = task.only(found.class_name)
+        return own.kind, found.support.images(), found.support.labels(own), found.query.images()
 
     copies = network.backbone.arguments["copies"]
     weights = [layer.weight.unflatten(0, (-1, copies)) for layer in network.modules() if type(layer) is GroupedLinear]
@@ -64,12 +64,12 @@ def main() -> None:
     print(f"A copy differs from the mean of its piece's copies by {apart:.2%} of its norm.")
 
     with best_precision(torch.device("cpu")):
-        for benchmark in novel_tasks(header["fold"]):
+        for benchmark in data.benchmark.test_tasks(header["fold"]):
             task, images, labels, queries = episode(benchmark, 0)
             adapted = learn_task(network, meta, task, images, labels, replace(Recipe(**header["recipe"]), batch_size=5))
             changed = (choices(adapted.start, queries) != choices(adapted.model(), queries)).float().mean()
             print(f"{benchmark.name}: tuning changes {changed:.0%} of the choices of an expert.")
-        draws = product(TASKS.values(), range(DRAWS))
+        draws = product(data.benchmark.tasks, range(DRAWS))
         embeddings = torch.stack([embed(meta, *episode(task, draw)[:3], SHOTS) for task, draw in draws])
     nearest = torch.cdist(embeddings, embeddings).fill_diagonal_(torch.inf).argmin(1) // DRAWS
     same = (nearest == torch.arange(len(nearest)) // DRAWS).float().mean()

@@ -63,7 +63,7 @@ def time_loader(shards: str) -> None:
     from unidense_pl.data.episodes import training_batch
     from unidense_pl.data.loader import loader
     from unidense_pl.data.shards import Shards, Split
-    from unidense_pl.tasks.taskonomy import TASKS
+    from unidense_pl.tasks.taskonomy import TASKONOMY
 
     torch.set_num_threads(1)
     train = Split(Shards(shards), "train")
@@ -72,7 +72,7 @@ def time_loader(shards: str) -> None:
     labelling = 0.0
     for (views,) in loader(partial(read_views, {"train": train}, 256), lambda: iter(steps), workers=0):
         before = time.perf_counter()
-        for task in TASKS.values():
+        for task in TASKONOMY.tasks:
             views.labels(task)
         labelling += time.perf_counter() - before
     total = time.perf_counter() - start

@@ -4,7 +4,6 @@ Options that it does not know, such as `--config small.yaml`, go to every stage.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 from functools import cache
@@ -14,9 +13,9 @@ from statistics import geometric_mean
 import yaml
 
 from unidense_pl.cli.configs import ablation_names, read_config
-from unidense_pl.reporting.comparison import error_of
-from unidense_pl.reporting.results import metric_of
-from unidense_pl.reporting.scores import SCORES, UNIDENSE
+from unidense_pl.data.shards import Shards
+from unidense_pl.reporting.scores import UNIDENSE, read_scores
+from unidense_pl.tasks.benchmark import Benchmark
 
 FULL = "unidense"
 HEAD_ONLY = "head-only"
@@ -39,21 +38,31 @@ def flags(rates: dict[str, float]) -> list[str]:
 
 @cache
 def validate(*options: str) -> float:
-    """The error on one support draw and the validation buildings."""
+    """The error on one support draw and the validation split."""
     printed = run("test", *options, "--split", "val", "--data.draws", 1, capture=True)
-    record = json.loads(Path(printed.rstrip("\n").rpartition(" are in ")[2], SCORES).read_bytes())
-    rows = (row for row in record["summary"] if (row["method"], row["metric"]) == (UNIDENSE, metric_of(row["task"])))
-    return geometric_mean(error_of(row["task"], row["mean"]) for row in rows)
+    record = read_scores(Path(printed.rstrip("\n").rpartition(" are in ")[2]))
+    benchmark = Benchmark.from_record(record["benchmark"])
+    errors = []
+    for row in record["summary"]:
+        task = benchmark.task(row["task"])
+        if row["method"] == UNIDENSE and row["metric"] == task.metrics[0]:
+            errors.append(task.error(row["mean"]))
+    return geometric_mean(errors)
 
 
 @cache
-def recipe_of(*options: str) -> dict:
-    return yaml.safe_load(run("test", *options, "--print_config", capture=True))["model"]["init_args"]["recipe"]
+def config_of(*options: str) -> dict:
+    return yaml.safe_load(run("test", *options, "--print_config", capture=True))
+
+
+def all_folds(options: list[str]) -> list[str]:
+    benchmark = Shards(config_of(*options)["data"]["shards"]).benchmark
+    return [str(fold) for fold in sorted(set(benchmark.folds_of_tests().values()))]
 
 
 def choose_rate(options: list[str], given: dict[str, float]) -> dict[str, float]:
     """Walk downhill from the config's rate for what the method tunes."""
-    recipe = dict(recipe_of(*options))
+    recipe = dict(config_of(*options)["model"]["init_args"]["recipe"])
     name = next(name for name in ("router_lr", "rest_scale", "readout_lr") if recipe[name])
     if given:  # the rest's own rate stays as it was
         recipe["rest_scale"] *= recipe["readout_lr"] / given["readout_lr"]
@@ -76,15 +85,15 @@ def choose_rate(options: list[str], given: dict[str, float]) -> dict[str, float]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--folds", nargs="+", default=list("12345"))
+    parser.add_argument("--folds", nargs="+", help="by default, all of the benchmark's")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--choose-rates", action="store_true", help="on the validation buildings, for each fold")
+    parser.add_argument("--choose-rates", action="store_true", help="on the validation split, for each fold")
     arguments, common = parser.parse_known_args()
 
     for stage in (("fit", "--config", "pretrain.yaml"), ("fit", "--config", "meta.yaml"), ("test",)):
         run(*stage, *common, "--print_config", capture=True)  # a wrong option fails now, and not after stage 1
 
-    for fold in arguments.folds:
+    for fold in arguments.folds or all_folds(common):
         for method in arguments.methods:
             options = [*common, "--fold", fold, *([] if method == FULL else ["--config", method])]
             test = {} if method == FULL else read_config(method)["stages"].get("test", {})

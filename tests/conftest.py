@@ -13,6 +13,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def shard_cache(tmp_path_factory, monkeypatch):
+    """Each test starts with none, and leaves none in the user's home."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("unidense_pl.data.store.user_cache_path", lambda _: folder)
+    return folder / "shards"
+
+
 @pytest.fixture(scope="session")
 def home(tmp_path_factory):
     return tmp_path_factory.mktemp("shared")

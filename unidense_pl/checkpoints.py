@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unidense_pl.errors import UserError
 from unidense_pl.files import atomic, check_format
 from unidense_pl.models.convolution import store_channels_last
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
+from unidense_pl.tasks.taskonomy import TASKONOMY
 
-FORMAT, VERSION = "unidense-pl checkpoint", 1
+FORMAT, VERSION = "unidense-pl checkpoint", 2
 HEADER = "unidense"
 LAST = "last.ckpt"
 BEST = "best.ckpt"
@@ -28,7 +29,8 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
     sha = hashlib.sha256()
     for name in sorted(tensors):
         sha.update(name.encode())
-        sha.update(tensors[name].detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        values = tensors[name].detach().cpu().contiguous().reshape(-1)
+        sha.update(values.view(torch.uint8).numpy().data)
     return sha.hexdigest()
 
 
@@ -55,7 +57,22 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             "plain data. Nothing in it was run. Use a file written by `unidense-pl fit`."
         ) from error
     check_format(content.get(HEADER) if isinstance(content, dict) else None, FORMAT, VERSION, path)
+    if content[HEADER]["version"] == 1:
+        content[HEADER] = _from_version_1(content[HEADER])
     return content
+
+
+def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
+    """UniDense's stages knew only Taskonomy. UniBoost's header has not changed."""
+    added = {} if header["stage"] == "uniboost" else {"trained_on": [TASKONOMY.data_note(header["rendered"])]}
+    return header | added | {"version": VERSION}
+
+
+def task_key(name: str) -> str:
+    """A task's name among the weights. torch refuses a dot, and words of its own such as `train` and `values`."""
+    if name.isidentifier() and not hasattr(nn.ModuleDict(), name):
+        return name
+    return f"task-{name.encode().hex()}"
 
 
 @dataclass(frozen=True)
@@ -96,8 +113,7 @@ class Checkpoint:
     def mean_routers(self, network: UniDense, conditioned: bool) -> MetaRouters:
         """Where stage 2 starts: the mean of the base tasks' routers, which favours no task."""
         meta = MetaRouters(network.backbone.gates, conditioned)
-        base = [self.part(f"routers.{task}") for task in self.header["base_tasks"]]
-        meta.routers.load_state_dict(
-            {name: torch.stack([routers[name] for routers in base]).mean(0) for name in meta.routers.state_dict()}
-        )
+        base = [self.part(f"routers.{task_key(task)}") for task in self.header["base_tasks"]]
+        means = {name: torch.stack([routers[name] for routers in base]).mean(0) for name in meta.routers.state_dict()}
+        meta.routers.load_state_dict(means)
         return meta

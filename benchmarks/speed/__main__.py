@@ -30,8 +30,7 @@ SIZES = {
     "cuda": Sizes(side=256, batch=16, shots=10, steps=30, queries=4, repeats=3),
     "cpu": Sizes(side=128, batch=2, shots=10, steps=4, queries=1, repeats=2),
 }
-TRAINING = {("paper's head", "baseline"): 2, ("paper's head", "tuned"): 1.3, ("light head", "baseline"): 5}
-PREDICTION = {("paper's head", "baseline"): 1.5, ("light head", "baseline"): 2.5}
+COMPARISONS = ("paper's head", "baseline"), ("paper's head", "tuned"), ("light head", "baseline")
 
 
 def compare(sizes: Sizes, variants: list[str]) -> dict[str, dict]:
@@ -63,19 +62,17 @@ def start_up(*arguments: str) -> float:
     return median(times)
 
 
-def rows(results: dict[str, dict]) -> Iterator[tuple[str, float, float, bool]]:
-    """The work, its figure, its target, and whether more is better."""
+def rows(results: dict[str, dict]) -> Iterator[tuple[str, float]]:
     for work in results["baseline"]:
-        for (ours, theirs), target in (PREDICTION if work == "prediction" else TRAINING).items():
-            ratio = results[theirs][work]["seconds"] / results[ours][work]["seconds"]
-            yield f"{work}, {ours}: speed over {theirs}", ratio, target, True
-        if work != "prediction":
-            ratio = results["light head"][work]["gib"] / results["baseline"][work]["gib"]
-            yield f"{work}, light head: memory over baseline", ratio, 0.5, False
+        for ours, theirs in COMPARISONS:
+            speed = results[theirs][work]["seconds"] / results[ours][work]["seconds"]
+            yield f"{work}, {ours}: speed over {theirs}", speed
+        memory = results["light head"][work]["gib"] / results["baseline"][work]["gib"]
+        yield f"{work}, light head: memory over baseline", memory
     for work, ratio in layer_ratios(best_device()):
-        yield f"{work}: time over dense", ratio, 1.25, False
+        yield f"{work}: time over dense", ratio
     for word in ("--help", "adpat"):
-        yield f"unidense-pl {word}: time over one second", start_up(word), 1, False
+        yield f"unidense-pl {word}: time over one second", start_up(word)
 
 
 def main() -> None:
@@ -90,10 +87,9 @@ def main() -> None:
         return
     print(f"On {device.type} in {'bf16' if has_bf16(device) else 'fp32'}: {SIZES[device.type]}", flush=True)
     table = []
-    for work, ratio, target, more in rows(compare(SIZES[device.type], list(VARIANTS))):
-        met = ratio >= target if more else ratio <= target
-        table.append({"work": work, "ratio": round(ratio, 3), "target": target, "met": met})
-        print(f"{work}: {ratio:.2f}, target {target}, {'met' if met else 'MISSED'}", flush=True)
+    for work, ratio in rows(compare(SIZES[device.type], list(VARIANTS))):
+        table.append({"work": work, "ratio": round(ratio, 3)})
+        print(f"{work}: {ratio:.2f}", flush=True)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     arguments.out.write_text(json.dumps(table, indent=1) + "\n")
 

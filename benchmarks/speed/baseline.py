@@ -21,7 +21,7 @@ from unidense_pl.models.readout import Features, Readout
 from unidense_pl.models.unet import convert_block
 from unidense_pl.moe.information import RunningInformation
 from unidense_pl.moe.router import Choice, Router, RouterSet
-from unidense_pl.tasks.taskonomy import base_tasks
+from unidense_pl.tasks.taskonomy import TASKONOMY
 
 
 def linears(stacked: nn.Module) -> nn.ModuleList:
@@ -104,12 +104,12 @@ class Baseline(nn.Module):
             last.register_forward_hook(lambda _, __, out: self.maps.append(out[0] if isinstance(out, tuple) else out))
 
         gates = [gate for block in self.blocks for gate in block.gates]
-        self.tasks = base_tasks(1)
+        self.tasks = TASKONOMY.base_tasks(1)
         self.aggregation = Aggregation(self.unet.config.block_out_channels[::-1], 256)
         self.to_latent = nn.Conv2d(256, 4, 1)
         self.width = self.vae.config.block_out_channels[0]
         self.routers = nn.ModuleList(RouterSet(gates) for _ in self.tasks)
-        self.readouts = nn.ModuleList(Readout(task.task.channels, self.width, 3) for task in self.tasks)
+        self.readouts = nn.ModuleList(Readout(task.kind.channels, self.width, 3) for task in self.tasks)
         self.meta = MetaRouters(gates)
         self.information = RunningInformation(gates, len(self.tasks))
         self.balance = nn.Parameter(torch.ones(len(self.tasks)))
@@ -133,7 +133,7 @@ class Baseline(nn.Module):
         return Features(self.vae.decoder(self.vae.post_quant_conv(latent)))
 
     def conditioned(self, weights: list[Tensor], support: Views) -> list[Router]:
-        embedding = embed(self.meta, TASK.task, support.images(), support.labels(TASK), 10)
+        embedding = embed(self.meta, TASK.kind, support.images(), support.labels(TASK), 10)
         with torch.autocast(self.device.type, enabled=False):
             return [
                 Router(w, None, project(embedding)) for w, project in zip(weights, self.meta.projections, strict=True)
@@ -149,19 +149,19 @@ class Baseline(nn.Module):
         if new_images:
             self.latents.clear()
         weights = [weight.detach().clone().requires_grad_() for weight in self.meta.routers.weights]
-        readout = Readout(TASK.task.channels, self.width, 3).to(self.device)
+        readout = Readout(TASK.kind.channels, self.width, 3).to(self.device)
         labels = support.labels(TASK)
         with torch.no_grad(), best_precision(self.device):
             routers = self.conditioned(weights, support)
             features = self(self.encode(support), routers).chunk(len(labels))
-            solve_readout(readout, TASK.task, zip(features, labels.split(1), strict=True))
+            solve_readout(readout, TASK.kind, zip(features, labels.split(1), strict=True))
             del features
         recipe = self.sizes.recipe
         groups = {"params": weights, "lr": recipe.router_lr}, {"params": readout.parameters(), "lr": recipe.readout_lr}
         optimizer = torch.optim.Adam(groups)
         for _ in range(recipe.steps):
             with best_precision(self.device):
-                loss = TASK.task.loss(readout(self(self.encode(support), routers)), labels).mean()
+                loss = TASK.kind.loss(readout(self(self.encode(support), routers)), labels).mean()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -174,7 +174,7 @@ class Baseline(nn.Module):
             routers, readout = self.adapt(support, new_images=False)
             with best_precision(self.device):
                 output = readout(self(self.encode(query), self.conditioned([r.weight for r in routers], support)))
-                loss = TASK.task.loss(output, query.labels(TASK)).mean()
+                loss = TASK.kind.loss(output, query.labels(TASK)).mean()
             loss.backward()
             for weight, router in zip(self.meta.routers.weights, routers, strict=True):
                 weight.grad = router.weight.grad
@@ -197,7 +197,7 @@ class Baseline(nn.Module):
             for index, task in enumerate(self.tasks):
                 with best_precision(self.device):
                     output = self.readouts[index](self(latents, self.routers[index]()))
-                    loss = task.task.loss(output, views.labels(task)).mean()
+                    loss = task.kind.loss(output, views.labels(task)).mean()
                 probability = self.information.flatten([usage for block in self.blocks for usage in block.usage])
                 balanced = loss / (2 * self.balance[index] ** 2) + torch.log1p(self.balance[index] ** 2)
                 (balanced - 1e-3 * self.information.surrogate(index, probability)).backward()

@@ -14,9 +14,9 @@ from unidense_pl.data.rooms.labels import view_files
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
 from unidense_pl.moe.experts import GroupedLinear
-from unidense_pl.tasks.taskonomy import TASKS
+from unidense_pl.tasks.taskonomy import TASKONOMY
 
-TASK = TASKS["reshading"]
+TASK = TASKONOMY.task("reshading")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from unidense_pl.adaptation.fewshot import learn_task
 from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.data.batches import Views
-from unidense_pl.data.datamodule import TaskonomyDataModule
+from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.episodes import Episode
 from unidense_pl.hardware import best_precision
 from unidense_pl.labels.encodings import ValueEncoding
@@ -27,6 +27,7 @@ from unidense_pl.predictor.multiscale import Look, Plan, Viewer
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.stages.meta import MetaRouterModule
 from unidense_pl.stages.pretrain import MultiTaskPretrainModule
+from unidense_pl.tasks.taskonomy import TASKONOMY
 
 
 class Product(nn.Module):
@@ -37,6 +38,7 @@ class Product(nn.Module):
         self.predictors = {}
         head = LightHead if light else VAEDecoderHead
         self.stage1 = stage1 = MultiTaskPretrainModule(MoEUNetBackbone(source), head, warmup=0, router_noise=False)
+        stage1.take_tasks(TASKONOMY)
         network = stage1.network
         self.meta = MetaRouters(stage1.network.backbone.gates)
         for block in network.modules():
@@ -58,7 +60,7 @@ class Product(nn.Module):
     def adapt(self, support: Views) -> TaskModel:
         self.predictors.clear()
         with best_precision(self.device):
-            problem = TASK.task, support.images(), support.labels(TASK)
+            problem = TASK.kind, support.images(), support.labels(TASK)
             return learn_task(self.stage1.frozen(), self.meta, *problem, self.sizes.recipe).model()
 
     def episodes(self, support: Views, query: Views, clock: Clock) -> list[float]:
@@ -73,6 +75,7 @@ class Product(nn.Module):
                 return Checkpoint(Path(path), {"base_tasks": list(stage1.routers)}, stage1.state_dict())
 
         stage2 = FromMemory("", recipe=self.sizes.recipe)
+        stage2.take_tasks(TASKONOMY)
         stage2.meta = self.meta
         reports = self.fit(stage2, [Episode(TASK.name, None, 0, support, query)], clock)
         for parameter in trained:
@@ -85,7 +88,7 @@ class Product(nn.Module):
 
     def fit(self, module: LightningModule, batch: list, clock: Clock) -> list[dict[str, float]]:
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-        data = TaskonomyDataModule(batch_size=self.sizes.batch, episodes_per_update=1)
+        data = BenchmarkDataModule(batch_size=self.sizes.batch, episodes_per_update=1)
         reports = []
         data.train_dataloader = lambda: (batch for _ in range(clock.runs))
         timing = LambdaCallback(

@@ -153,6 +153,7 @@ def test_the_papers_rows_stand_only_beside_its_own_protocol(runs, tmp_path):
     (path,) = tmp_path.rglob("scores.json")
     papers = json.loads(path.read_text()) | {
         "data": "Taskonomy",
+        "trained_on": "Taskonomy",
         "trained_on_rendered": False,
         "shots": 10,
         "size": 256,

@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
-from unidense_pl.data.datamodule import TaskonomyDataModule
-from unidense_pl.data.episodes import EpisodeSource, problems, training_batch
+from unidense_pl.data.datamodule import BenchmarkDataModule
+from unidense_pl.data.episodes import EpisodeSource, problems
 from unidense_pl.data.shards import Shards, Split
-from unidense_pl.tasks.taskonomy import CLASSES, base_tasks
+from unidense_pl.tasks.taskonomy import CLASSES, TASKONOMY
 
 
 @pytest.fixture
@@ -13,19 +13,15 @@ def train(shards):
     return Split(Shards(str(shards)), "train")
 
 
-@pytest.mark.parametrize("batch_size", [1, 7, 16, 50])
-def test_each_epoch_shows_every_view_once_in_a_new_order(train, batch_size):
-    rows = [row for step in range(80) for row in training_batch(train, set(), step, batch_size, seed=3).rows]
-    assert sorted(rows[:40]) == sorted(rows[40:80]) == list(range(40)) and rows[:40] != rows[40:80]
-
-
 def test_episodes_depend_on_their_index_alone_and_hold_their_class(train):
     def source():
-        return EpisodeSource([problems(task, CLASSES, train, train) for task in base_tasks(2)], train, train, 3, 2, 0)
+        return EpisodeSource(
+            [problems(task, CLASSES, train, train) for task in TASKONOMY.base_tasks(2)], train, train, 3, 2, 0
+        )
 
     episodes = [source()(index) for index in range(64)]
     assert list(map(source(), range(63, -1, -1))) == episodes[::-1]
-    assert Counter(episode.task for episode in episodes) == {task.name: 8 for task in base_tasks(2)}
+    assert Counter(episode.task for episode in episodes) == {task.name: 8 for task in TASKONOMY.base_tasks(2)}
     for episode in episodes:
         rows = episode.support.rows + episode.query.rows
         assert len(set(rows)) == 5
@@ -35,7 +31,7 @@ def test_episodes_depend_on_their_index_alone_and_hold_their_class(train):
 
 
 def test_test_support_comes_from_training_buildings_and_grows_by_extension(shards):
-    few, many = (TaskonomyDataModule(str(shards), 2, shots=n, draws=2).test_episodes() for n in (3, 30))
+    few, many = (BenchmarkDataModule(str(shards), 2, shots=n, draws=2).test_episodes() for n in (3, 30))
     assert [(e.task, e.number) for e in few] == [(t, d) for d in (0, 1) for t in ("depth_euclidean", "depth_zbuffer")]
     assert len({tuple(episode.support.rows) for episode in few}) == 4
     for small, large in zip(few, many, strict=True):

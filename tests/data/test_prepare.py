@@ -9,17 +9,22 @@ import webdataset
 from helpers import cli, refusal
 from PIL import Image
 
-from unidense_pl.data.prepare import _pack
+from unidense_pl.data.members import resize_member
 from unidense_pl.data.shards import Shards, Split
-from unidense_pl.data.taskonomy.catalogue import RawView, Source
-from unidense_pl.data.taskonomy.files import KINDS, resize_view
+from unidense_pl.data.taskonomy.files import KINDS
+from unidense_pl.data.taskonomy.raw_view import RawView, Source
 from unidense_pl.errors import UserError
+from unidense_pl.tasks.taskonomy import TASKONOMY
 
 OPTIONS = ["--size", 64, "--shard-views", 17]
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def resized(pixels, file, size):
+    return resize_member(pixels, TASKONOMY.resampling_of(file), size)
 
 
 def files_of(raw):
@@ -45,7 +50,7 @@ def test_every_layout_gives_the_same_shards(layout, raw, shards, tmp_path):
 
 def test_shards_keep_every_bit_and_index_the_classes(raw, shards):
     train = Split(Shards(str(shards)), "train")
-    assert [file["views"] for file in train.files] == [17, 17, 6]
+    assert list(map(len, train.shard_rows)) == [17, 17, 6]
     assert len({train.key(row).split("_")[0] for row in range(17)}) > 9  # buildings are mixed
     with_chair = []
     for row in train.rows():
@@ -56,7 +61,7 @@ def test_shards_keep_every_bit_and_index_the_classes(raw, shards):
             original = np.asarray(Image.open(path))
             assert np.array_equal(stored[kind], original[..., 0] if kind == "reshading" else original)
         with_chair += [row] * bool((stored["segment_semantic"] == 3).any())
-    assert train.rows(class_value=3).tolist() == with_chair
+    assert train.rows(class_bit=3).tolist() == with_chair
 
 
 def test_webdataset_and_pillow_read_the_shards(shards):
@@ -70,13 +75,13 @@ def test_webdataset_and_pillow_read_the_shards(shards):
 def test_resizing_keeps_holes_out_of_depths_and_classes_whole():
     rng = np.random.default_rng(0)
     depth = np.where(rng.random((16, 16)).repeat(5, 0).repeat(5, 1) < 0.3, 65535, 1234).astype(np.uint16)
-    assert set(np.unique(resize_view(depth, "depth_zbuffer", 33))) == {1234, 65535}
-    assert set(np.unique(resize_view(np.where(depth > 2000, 17, 3).astype(np.uint8), "segment_semantic", 33))) == {
+    assert set(np.unique(resized(depth, "depth_zbuffer", 33))) == {1234, 65535}
+    assert set(np.unique(resized(np.where(depth > 2000, 17, 3).astype(np.uint8), "segment_semantic", 33))) == {
         3,
         17,
     }
     ramp = np.tile(np.arange(0, 64000, 1000, dtype=np.uint16), (64, 1))
-    assert resize_view(ramp, "keypoints3d", 32)[0, 1:4].tolist() == [2500, 4500, 6500]
+    assert resized(ramp, "keypoints3d", 32)[0, 1:4].tolist() == [2500, 4500, 6500]
 
 
 def test_bad_views_are_skipped_and_listed_and_missing_buildings_reported(raw, tmp_path, capsys):
@@ -138,4 +143,4 @@ def test_a_folder_above_the_download_is_not_taken_for_a_building(raw, tmp_path):
 def test_a_file_that_cannot_be_read_for_now_is_not_skipped_as_corrupt(tmp_path):
     view = RawView("onaga_point_0_view_0", dict.fromkeys(KINDS, Source(str(tmp_path / "unmounted.png"), 0, 9)))
     with pytest.raises(UserError, match="rerun to resume"):
-        _pack(64, view)
+        view.load(64)

@@ -1,12 +1,13 @@
 """Each stage lowers the loss that it is meant to."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import cli, fit, read, save_diffusion
 
 from unidense_pl.adaptation.fewshot import Recipe, learn_task
-from unidense_pl.data import datamodule as data_module
-from unidense_pl.data.datamodule import TaskonomyDataModule
+from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.episodes import Request
 from unidense_pl.models.heads import LightHead, VAEDecoderHead
 from unidense_pl.models.network import UniDense
@@ -14,7 +15,7 @@ from unidense_pl.models.unet import MoEUNetBackbone
 from unidense_pl.models.vit import MoEViTBackbone
 from unidense_pl.stages.meta import MetaRouterModule
 from unidense_pl.stages.pretrain import MultiTaskPretrainModule
-from unidense_pl.tasks.taskonomy import TASKS
+from unidense_pl.tasks.taskonomy import TASKONOMY
 
 
 @pytest.fixture(scope="module")
@@ -23,14 +24,16 @@ def narrow_unet_with_real_vae(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_stage_1_halves_its_loss_on_a_fixed_batch(narrow_unet_with_real_vae, shards, monkeypatch):
-    monkeypatch.setattr(data_module, "training_batch", lambda _, kinds, *__: Request("train", [0], [False], kinds))
+def test_stage_1_halves_its_loss_on_a_fixed_batch(narrow_unet_with_real_vae, shards):
     module = MultiTaskPretrainModule(MoEUNetBackbone(narrow_unet_with_real_vae), VAEDecoderHead, lr=3e-4)
     losses = []
     module.on_train_batch_end = lambda *_: losses.append(
         sum(value for name, value in module.step_report.items() if name.startswith("loss/"))
     )
-    fit(module, TaskonomyDataModule(str(shards), batch_size=1), steps=16)
+    data = BenchmarkDataModule(str(shards), batch_size=1)
+    batch = read(data, Request("train", [0], [False], data.stream().sets[0].files))
+    data.train_dataloader = lambda: itertools.repeat([batch])
+    fit(module, data, steps=16)
     print(f"sum of the eight task losses: {losses[0]:.4f} to {losses[-1]:.4f}")
     assert losses[-1] < losses[0] / 2
 
@@ -44,9 +47,9 @@ def test_stage_2_lowers_the_query_loss_of_fixed_episodes(family, shards, tmp_pat
         source = request.getfixturevalue("narrow_unet_with_real_vae")
         cli("fit", "--config", "pretrain", "--config", "smoke", "--model.backbone.source", source, *options)
     module = MetaRouterModule(str(tmp_path / "smoke/fold1/pretrain/final.ckpt"), recipe=Recipe(steps=2))
-    data = TaskonomyDataModule(str(shards), shots=3, queries=2, episodes_per_update=2)
-    source = data._episode_source(data.open("train"))
-    data._episode_source = lambda _: lambda index: source(index % 2)
+    data = BenchmarkDataModule(str(shards), shots=3, queries=2, episodes_per_update=2)
+    source = data.episode_source(data.open("train"))
+    data.episode_source = lambda _: lambda index: source(index % 2)
     losses = []
     module.on_train_batch_end = lambda *_: losses.append(module.step_report["loss"])
     fit(module, data, steps=8)
@@ -63,10 +66,10 @@ def test_the_ridge_start_beats_a_constant_and_30_steps_improve_on_it(family, nam
     else:
         backbone = MoEUNetBackbone(request.getfixturevalue("narrow_unet_with_real_vae"))
         network = UniDense(backbone, VAEDecoderHead(backbone))
-    benchmark = TASKS[name].only("chair" if TASKS[name].classes else None)
-    data, task = TaskonomyDataModule(str(shards)), benchmark.task
-    rows = data.open("train").rows(class_value=3)[:3].tolist()
-    views = read(data, Request("train", rows, [False] * 3, benchmark.kinds))
+    benchmark = TASKONOMY.task(name).only("chair" if TASKONOMY.task(name).classes else None)
+    data, task = BenchmarkDataModule(str(shards)), benchmark.kind
+    rows = data.open("train").rows(class_bit=3)[:3].tolist()
+    views = read(data, Request("train", rows, [False] * 3, benchmark.files))
     images, labels = views.images(), views.labels(benchmark)
 
     adapted = learn_task(network, None, task, images, labels, Recipe())

@@ -12,8 +12,8 @@ from helpers import changed, cli, fit, read, relative_error, snapshot, weights
 from unidense_pl.adaptation.fewshot import Recipe, learn_task
 from unidense_pl.adaptation.loop import precast
 from unidense_pl.checkpoints import read_checkpoint, write_checkpoint
-from unidense_pl.data.datamodule import TaskonomyDataModule
-from unidense_pl.data.episodes import Request, training_batch
+from unidense_pl.data.datamodule import BenchmarkDataModule
+from unidense_pl.data.episodes import Request
 from unidense_pl.models.heads import VAEDecoderHead
 from unidense_pl.models.unet import MoEUNetBackbone
 from unidense_pl.moe.information import mutual_information
@@ -21,19 +21,19 @@ from unidense_pl.moe.router import Router
 from unidense_pl.stages.finetune import RouterFinetuneModule
 from unidense_pl.stages.meta import MetaRouterModule
 from unidense_pl.stages.pretrain import MultiTaskPretrainModule
-from unidense_pl.tasks.taskonomy import TASKS
-
-ALL_KINDS = {kind for task in TASKS.values() for kind in task.kinds}
+from unidense_pl.tasks.taskonomy import TASKONOMY
 
 
 def stage1(source, **options):
-    return MultiTaskPretrainModule(MoEUNetBackbone(source), lambda backbone: VAEDecoderHead(backbone, 16), **options)
+    module = MultiTaskPretrainModule(MoEUNetBackbone(source), lambda backbone: VAEDecoderHead(backbone, 16), **options)
+    module.take_tasks(TASKONOMY)
+    return module
 
 
 def test_stage_1_trains_everything_but_the_vae(tiny_diffusion, shards):
     module = stage1(tiny_diffusion, weight_decay=0)
     before = snapshot(module)
-    fit(module, TaskonomyDataModule(str(shards), size=128, batch_size=1))
+    fit(module, BenchmarkDataModule(str(shards), size=128, batch_size=1))
     vae = {name for name in before if name.startswith(("network.backbone.encoder.", "network.head.decoder."))}
     assert len(vae) > 100 and changed(before, module.state_dict()) == before.keys() - vae
 
@@ -44,8 +44,8 @@ def test_stage_1_follows_the_gradient_of_eq_13_in_any_micro_batches(micro_batch,
     module.balance.data = torch.linspace(0.5, 1.5, 8)
     for parameter in module.routers.parameters():
         parameter.data *= 300
-    data = TaskonomyDataModule(str(shards), batch_size=4, micro_batch=micro_batch)
-    views = read(data, training_batch(data.open("train"), ALL_KINDS, 0, 4, 0))
+    data = BenchmarkDataModule(str(shards), batch_size=4, micro_batch=micro_batch)
+    (views,) = next(data.stream().steps(0, range(4)))
 
     plain, total, usages = copy.deepcopy(module), 0, []
     plain.network.recompute_activations(False)
@@ -81,7 +81,7 @@ def test_stage_2_starts_from_the_mean_router_and_keeps_only_what_it_trains(preci
     torch.testing.assert_close(module.meta.routers.weights[1].data, sum(base) / 8)
 
     before = snapshot(module)
-    fit(module, TaskonomyDataModule(str(shards), size=32, shots=3, episodes_per_update=1), precision=precision)
+    fit(module, BenchmarkDataModule(str(shards), size=32, shots=3, episodes_per_update=1), precision=precision)
     trained_names = changed(before, module.state_dict())
     assert trained_names == {name for name in before if name.startswith("meta.")}
     assert {name.split(".")[1] for name in trained_names} == {"routers", "encoder", "projections"}
@@ -91,21 +91,21 @@ def test_stage_2_starts_from_the_mean_router_and_keeps_only_what_it_trains(preci
 def test_the_fomaml_update_matches_an_independent_one(trained, shards):
     recipe = Recipe(steps=3, router_lr=0.02, readout_lr=1e-3)
     module = MetaRouterModule(str(trained / "pretrain/final.ckpt"), recipe=recipe, lr=0.01)
-    data = TaskonomyDataModule(str(shards), size=32, shots=3, queries=2, episodes_per_update=2)
+    data = BenchmarkDataModule(str(shards), size=32, shots=3, queries=2, episodes_per_update=2)
     network, meta = module.network, copy.deepcopy(module.meta)
 
     def loss(views, task, routers, readout, embedding):
         conditioned = [Router(w, None, p.weight @ embedding) for w, p in zip(routers, meta.projections, strict=True)]
         features, _ = network(network.encode(views.images()), conditioned)
-        return task.task.loss(readout(features), views.labels(task)).mean()
+        return task.kind.loss(readout(features), views.labels(task)).mean()
 
     expected = {name: 0 for name, _ in meta.named_parameters("meta")}
     for index in range(2):
-        episode = read(data, data._episode_source(data.open("train"))(index))
-        task, images = episode.benchmark, episode.support.images()
+        episode = read(data, data.episode_source(data.open("train"))(index))
+        task, images = TASKONOMY.task(episode.task), episode.support.images()
         labels = episode.support.labels(task)
         embedding = meta.encoder(images, labels.nan_to_num()).mean(0)
-        readout = learn_task(network, meta, task.task, images, labels, Recipe(steps=0)).start.readout
+        readout = learn_task(network, meta, task.kind, images, labels, Recipe(steps=0)).start.readout
         routers = [weight.detach().clone().requires_grad_() for weight in meta.routers.weights]
         inner = torch.optim.Adam([{"params": routers, "lr": 0.02}, {"params": readout.parameters(), "lr": 1e-3}])
         for _ in range(3):
@@ -134,9 +134,9 @@ def unet_stage3(tmp_path_factory, tiny_diffusion, shards):
 
 
 def adapt_to(module, shards, name, **recipe):
-    data, task = TaskonomyDataModule(str(shards), size=128), TASKS[name]
-    views = read(data, Request("train", [0, 1], [False, False], task.kinds))
-    return learn_task(module.network, module.meta, task.task, views.images(), views.labels(task), Recipe(2, **recipe))
+    data, task = BenchmarkDataModule(str(shards), size=128), TASKONOMY.task(name)
+    views = read(data, Request("train", [0, 1], [False, False], task.files))
+    return learn_task(module.network, module.meta, task.kind, views.images(), views.labels(task), Recipe(2, **recipe))
 
 
 def test_stage_3_tunes_routers_and_readout_and_at_1_in_100_all_but_the_vae(unet_stage3, shards):
@@ -159,10 +159,10 @@ def test_adapting_to_a_and_then_b_equals_b_alone(unet_stage3, shards):
 
 
 def test_micro_batches_bound_every_pass_at_any_shot_count_and_change_nothing(trained, shards):
-    module, task = RouterFinetuneModule(str(trained / "meta/final.ckpt")), TASKS["normal"]
+    module, task = RouterFinetuneModule(str(trained / "meta/final.ckpt")), TASKONOMY.task("normal")
     rows = [row % 40 for row in range(275)]
-    views = read(TaskonomyDataModule(str(shards), size=32), Request("train", rows, [False] * 275, task.kinds))
-    problem = module.network, module.meta, task.task, views.images(), views.labels(task), Recipe(steps=3)
+    views = read(BenchmarkDataModule(str(shards), size=32), Request("train", rows, [False] * 275, task.files))
+    problem = module.network, module.meta, task.kind, views.images(), views.labels(task), Recipe(steps=3)
     whole, passes = learn_task(*problem).tuned, []
     for part in (module.network.backbone, module.meta.encoder):
         part.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))

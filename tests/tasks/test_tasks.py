@@ -7,7 +7,7 @@ from helpers import SHARED, needs_shared
 
 from unidense_pl.tasks import metrics
 from unidense_pl.tasks.task import Classes, Masks, Values
-from unidense_pl.tasks.taskonomy import TASKS, base_tasks, novel_tasks
+from unidense_pl.tasks.taskonomy import TASKONOMY
 
 NAN = math.nan
 
@@ -23,10 +23,10 @@ def score(metric, *batches):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", [task.name for task in TASKONOMY.tasks])
 def test_labels_masks_and_scores_match_the_benchmarks_code(name):
-    reference, task = np.load(SHARED / "data/protocol/reference.npz"), TASKS[name]
-    files = {k: torch.from_numpy(np.atleast_3d(reference[f"file/{k}"])).permute(2, 0, 1)[None] for k in task.kinds}
+    reference, task = np.load(SHARED / "data/protocol/reference.npz"), TASKONOMY.task(name)
+    files = {k: torch.from_numpy(np.atleast_3d(reference[f"file/{k}"])).permute(2, 0, 1)[None] for k in task.files}
     with torch.autocast("cpu", torch.bfloat16):  # labels are made inside the training step
         labels = task.labels(files)
     valid = reference[f"valid/{name}"]
@@ -34,14 +34,14 @@ def test_labels_masks_and_scores_match_the_benchmarks_code(name):
     assert np.abs(labels[0].numpy() - reference[f"label/{name}"])[valid].max() < 1e-4
     if not task.classes:
         prediction = torch.from_numpy(reference[f"prediction/{name}"])[None]
-        benchmark = next(iter(task.metrics.values()))()
+        benchmark = metrics.new_metric(task.metrics[0], task.kind)
         assert score(benchmark, (prediction, labels)) == pytest.approx(reference[f"score/{name}"], abs=1e-4)
 
 
 def test_folds_are_numbered_as_in_the_paper():
-    held_out = [[task.short for task in novel_tasks(fold)] for fold in range(1, 6)]
+    held_out = [[task.short for task in TASKONOMY.test_tasks(fold)] for fold in range(1, 6)]
     assert held_out == [["SS", "SN"], ["ED", "ZD"], ["TE", "OE"], ["K2", "K3"], ["RS", "PC"]]
-    assert all(len(base_tasks(fold)) == 8 for fold in range(1, 6))
+    assert all(len(TASKONOMY.base_tasks(fold)) == 8 for fold in range(1, 6))
 
 
 def test_the_benchmarks_figures_and_the_true_ones():
@@ -57,7 +57,7 @@ def test_the_benchmarks_figures_and_the_true_ones():
 
 
 def test_iou_is_pooled_over_pixels_at_a_threshold_of_one_fifth():
-    task = TASKS["segment_semantic"].only("bed").task
+    task = TASKONOMY.task("segment_semantic").only("bed").kind
     first = task.decode(row([0.21, 0.19, 0.9]).logit()), row([1, 1, 0])
     assert score(metrics.IoU(), first, (row([1, 1, 1]), row([1, 1, 1]))) == pytest.approx(4 / 6)
 
@@ -80,4 +80,4 @@ def test_losses_average_each_images_labelled_pixels(task, output, expected):
 
 
 def test_a_flat_image_has_no_texture_edges():
-    assert not TASKS["edge_texture"].labels({"rgb": torch.full((1, 3, 32, 32), 77)}).any()
+    assert not TASKONOMY.task("edge_texture").labels({"rgb": torch.full((1, 3, 32, 32), 77)}).any()

@@ -3,25 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from unidense_pl.errors import UserError
+from unidense_pl.yaml_files import read_mapping
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds them inside the package, and a checkout beside it.
 PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 ABLATIONS = PACKAGED / "ablations"
 STAGES = ("pretrain", "meta", "test")
-
-
-class _Loader(yaml.SafeLoader):
-    """A forgotten value would be read as null, which jsonargparse lets through for any type."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        for key, value in node.value:
-            if value.tag.endswith(":null") and not value.value:
-                raise yaml.YAMLError(f"`{key.value}` on line {key.start_mark.line + 1} has no value")
-        return super().construct_mapping(node, deep)
 
 
 def ablation_names() -> list[str]:
@@ -36,12 +25,7 @@ def read_config(name: str) -> dict[str, Any]:
     if not path.is_file():
         known = ", ".join(sorted(path.name for path in PACKAGED.rglob("*.yaml")))
         raise UserError(f"there is no config {name}. The packaged ones are: {known}.")
-    try:
-        config = yaml.load(path.read_bytes(), _Loader) or {}
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(config, dict):
-        raise UserError(f"{path} must hold `key: value` lines.")
+    config = read_mapping(path)
     for key in ("model", "data", "trainer"):
         if not isinstance(config.get(key, {}), dict):
             raise UserError(f"in {path}, `{key}` must be followed by indented `key: value` lines.")

@@ -13,6 +13,7 @@ import yaml
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 
 from unidense_pl.cli.configs import layers_for, read_config
+from unidense_pl.cli.imports import find_modules_here, import_named, modules_of_parts
 from unidense_pl.cli.run_cli import RunCLI
 from unidense_pl.cli.stages import StageCLI
 from unidense_pl.errors import UserError
@@ -29,6 +30,7 @@ def run_stage(command: str, arguments: list[str]) -> None:
 
     splitter = argparse.ArgumentParser(f"unidense-pl {command}", add_help=False, allow_abbrev=False)
     splitter.add_argument("-c", "--config", action="append", default=[])
+    splitter.add_argument("--import", action="append", default=[], dest="modules")
     found, rest = splitter.parse_known_args(arguments)
     names = found.config
     language = bool(names) and (_class_path(read_config(names[0])) or "").startswith(LANGUAGE)
@@ -37,15 +39,19 @@ def run_stage(command: str, arguments: list[str]) -> None:
     if not names and {"-h", "--help"} & set(rest):
         names = ["pretrain.yaml"]
     configs = [read_config(name) for name in names]
+    find_modules_here()
+    import_named([*found.modules, *(module for config in configs for module in modules_of_parts(config))])
     runner: type[RunCLI] = StageCLI
     if language:
         from unidense_pl.cli.language import UniBoostCLI
 
         runner = UniBoostCLI
-        for config in [config for config in configs if "sets" in config.get("data", {})][:-1]:
+        with_sets = [config for config in configs if "sets" in config.get("data", {})]
+        for config in with_sets[:-1]:
             del config["data"]["sets"]  # or a later set would inherit the settings of an earlier one of its name
     module_class = _module_class(command, configs, runner.models)
-    if len(variants := [config["variant"] for config in configs if "variant" in config]) > 1:
+    variants = [config["variant"] for config in configs if "variant" in config]
+    if len(variants) > 1:
         raise UserError(
             f"a run can be one variant, not {' and '.join(map(str, variants))}. Join them in a new overlay."
         )
@@ -76,8 +82,9 @@ def _module_class(command: str, configs: list[dict[str, Any]], base: type[Ranked
     usage = "`fit --config pretrain.yaml`, `fit --config meta.yaml` or `test`, each followed by any overlays"
     if len(paths) != 1 or not _class_path(configs[0]):
         raise UserError(f"the configs must start with one stage's recipe. Use {usage}.")
+    (path,) = paths
     try:
-        found = pkgutil.resolve_name(path := paths.pop())
+        found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"model.class_path {path} cannot be imported: {error}.") from error
     if not (isinstance(found, type) and issubclass(found, base)) or command not in found.commands:

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from unidense_pl.cli import imports
 from unidense_pl.errors import UserError
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             _heavy("cli.dispatch").run_stage(argv[0], argv[1:])
         else:
             arguments = _parser().parse_args(argv)
+            imports.import_named(getattr(arguments, "modules", ()))
             arguments.run(arguments)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -82,10 +84,14 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser.add_argument
 
+    def own_code(add: Callable[..., object]) -> None:
+        add("--import", action="append", default=[], dest="modules", metavar="MODULE", help=imports.HELP)
+
     def task_command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
         add = command(name, run, summary)
         add("task", type=_path, help="a file written by adapt")
         add("--checkpoint", type=_path, help="where the task's checkpoint is, if it has moved")
+        own_code(add)
         return add
 
     def labelled(add: Callable[..., object], folder: str) -> None:
@@ -105,6 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-flip", dest="flip", action="store_false", help="never mirror, as for left and right classes")
     add("--size", type=int, metavar="PIXELS", help="what the backbone sees; less is faster (default: from the data)")
     add("--checkpoint", type=_path, help="a stage 2 checkpoint (default: none, and a pretrained ViT)")
+    own_code(add)
     add("--backbone", help="that ViT, as a timm name or local-dir:FOLDER (default: DINOv2-S)")
     add("--seed", type=seed, default=0)
 
@@ -141,8 +148,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", type=side, default=256, help="pixels on a side (default: %(default)s)")
     add("--seed", type=seed, default=0)
 
-    add = command("prepare", _prepare, "turn a Taskonomy download or rendered rooms into WebDataset shards")
-    add("raw", type=_path)
+    add = command("prepare", _prepare, "turn your own tasks or a Taskonomy download into WebDataset shards")
+    add("source", type=_path, metavar="tasks.yaml|RAW", help="a file of tasks, or the folder of a download or rooms")
     add("--out", type=_path, required=True, metavar="SHARDS")
     add("--size", type=side, default=256, help="pixels on a side (default: %(default)s)")
     add("--shard-views", type=_between(1, 10**4), help="views in a shard (default: 256, or fewer for a small set)")
@@ -166,10 +173,11 @@ def _render(arguments: argparse.Namespace) -> None:
 
 
 def _prepare(arguments: argparse.Namespace) -> None:
-    from unidense_pl.data.prepare import describe, prepare
+    from unidense_pl.data.packing import Packing
 
-    manifest = prepare(arguments.raw, arguments.out, arguments.size, arguments.shard_views, arguments.workers)
-    print(describe(manifest, arguments.out))
+    packing = Packing(arguments.out, arguments.size, arguments.shard_views, arguments.workers)
+    own = arguments.source.is_file() or arguments.source.suffix in (".yaml", ".yml")
+    print(_heavy("data.own.prepare" if own else "data.taskonomy.prepare").prepare(arguments.source, packing))
 
 
 def _report(arguments: argparse.Namespace) -> None:

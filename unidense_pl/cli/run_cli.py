@@ -15,7 +15,7 @@ from unidense_pl.cli.runs import fingerprint, saved_progress
 from unidense_pl.cli.trainer import FIXED_TRAINER, check_trainer, make_trainer, say
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
-from unidense_pl.training.checkpointing import UNFINISHED, KeepCheckpoints, write_final
+from unidense_pl.training.checkpointing import UNFINISHED, KeepCheckpoints, stopped_early, write_final
 from unidense_pl.training.ddp import RankedModule
 
 DEFAULT_NAME = "unidense"
@@ -76,7 +76,9 @@ class RunCLI(LightningCLI):
             say(f"Training in {folder}" + (f", from step {saved['step']}." if saved else "."), flush=True)
             trainer = self.build(folder, settings, KeepCheckpoints(folder, settings, self.config.save_minutes))
             trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=folder / LAST if saved else None)
-            if trainer.global_step < trainer.max_steps:
+            if stopped_early(trainer):
+                say(f"Stopped early, at step {trainer.global_step} of {trainer.max_steps}.")
+            elif trainer.global_step < trainer.max_steps:
                 trainer.save_checkpoint(folder / LAST)
                 say(f"Stopped at step {trainer.global_step} of {trainer.max_steps}. The same command resumes.")
                 raise SystemExit(UNFINISHED)
@@ -106,9 +108,13 @@ class RunCLI(LightningCLI):
         self.model = built.model
         self.datamodule = built.data
         # Before any other rank starts, so that a problem with the data is reported once.
-        self.datamodule.check(self.module_class.stage)
+        for note in self.datamodule.check(self.module_class.stage):
+            say(note)
 
-        trainer = make_trainer(dict(built.trainer.items()), folder, callbacks, self._wandb(folder, settings))
+        options = dict(built.trainer.items())
+        self.model.gradient_clip_val = options.pop("gradient_clip_val")
+        self.model.gradient_clip_algorithm = options.pop("gradient_clip_algorithm") or "norm"
+        trainer = make_trainer(options, folder, callbacks, self._wandb(folder, settings))
         rank_zero_only(write_bytes)(folder / "config.yaml", self.parser.dump(config).encode())
         return trainer
 

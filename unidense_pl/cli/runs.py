@@ -10,11 +10,11 @@ from unidense_pl.checkpoints import FINAL, HEADER, LAST, STAGE_NAMES, read_check
 from unidense_pl.errors import UserError
 
 # The model's settings decide a result too, except where its checkpoint is and how it uses memory.
+TRAINER = "trainer.max_steps trainer.max_epochs trainer.gradient_clip_val trainer.gradient_clip_algorithm"
 DECISIVE = {
-    "pretrain": "data.batch_size data.val_views trainer.max_steps trainer.max_epochs",
-    "meta": "data.episodes data.episodes_per_update data.shots data.queries data.classes data.val_episodes "
-    "trainer.max_steps trainer.max_epochs",
-    "uniboost": "data.batch_size data.least_images data.held_out data.val_images trainer.max_steps trainer.max_epochs",
+    "pretrain": f"data.batch_size data.val_views {TRAINER}",
+    "meta": f"data.episodes data.episodes_per_update data.shots data.queries data.classes data.val_episodes {TRAINER}",
+    "uniboost": f"data.batch_size data.least_images data.held_out data.val_images {TRAINER}",
     "test": "data.shots data.classes data.split data.draws data.max_queries",
 }
 # Runs from before a setting existed do not record it, so at the value that they ran with, no run does.
@@ -26,6 +26,8 @@ UNRECORDED = {
     "model.recipe.rest": "all",
     "model.recipe.shift": 0.0,
     "model.recipe.mirror": False,
+    "trainer.gradient_clip_val": None,
+    "trainer.gradient_clip_algorithm": None,
 }
 
 
@@ -69,7 +71,8 @@ def saved_progress(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any] 
     saved = UNRECORDED | header["settings"]
     settings = UNRECORDED | dict(settings)
     # A setting that only one side knows came with another release.
-    if changed := [f"{key} was {saved[key]}, now {now}" for key, now in settings.items() if saved.get(key, now) != now]:
+    changed = [f"{key} was {saved[key]}, now {now}" for key, now in settings.items() if saved.get(key, now) != now]
+    if changed:
         raise UserError(
             f"{folder} holds a run with other settings ({'; '.join(changed)}). "
             "Restore them to continue it, or give the new run its own --name."

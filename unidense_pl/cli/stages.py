@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
+from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -12,23 +13,26 @@ from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.cli.configs import STAGES
 from unidense_pl.cli.run_cli import DEFAULT_NAME, RunCLI
 from unidense_pl.cli.runs import earlier_checkpoint, fingerprint, result_settings, stage_folder
-from unidense_pl.data.datamodule import TaskonomyDataModule
+from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.shards import Shards
-from unidense_pl.reporting.scores import SCORES, data_note, score_table, write_scores
+from unidense_pl.reporting.scores import SCORES, score_table, write_scores
 from unidense_pl.stages.base import Stage
 from unidense_pl.training.checkpointing import EndOnSigterm
 
 
 class StageCLI(RunCLI):
-    """One of UniDense's three stages. It lives in RUNS/NAME/foldN/STAGE."""
+    """One of UniDense's three stages. It lives in RUNS/NAME/foldN/STAGE.
+
+    If the checkpoint's backbone or head is your own, and no config names it, add --import MODULE.
+    """
 
     models = Stage
-    data_class = TaskonomyDataModule
+    data_class = BenchmarkDataModule
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_default_arguments_to_parser(parser)
         add = parser.add_argument
-        add("--fold", type=int, choices=range(1, 6), default=1, help="The paper's fold.")
+        add("--fold", type=int, default=1, help="The benchmark's fold, counted from 1.")
         add("--parent", type=str | None, help="A run that supplies the earlier stage if this one has none.")
         add("--variant", type=str | None, help="From the stage --branch on, the run is NAME-VARIANT.")
         add("--branch", type=Literal["pretrain", "meta", "test"], default="pretrain", help="The first stage to differ.")
@@ -46,6 +50,11 @@ class StageCLI(RunCLI):
         if self.module_class.stage == "test":
             parser.link_arguments("split", "data.split")
 
+    def instantiate(self) -> Namespace:
+        built = super().instantiate()
+        built.model.take_tasks(built.data.benchmark)
+        return built
+
     def test(self) -> None:
         config = self.config
         settings = self.settings()
@@ -55,13 +64,17 @@ class StageCLI(RunCLI):
             trainer = self.build(folder, settings, EndOnSigterm())
             trainer.test(self.model, datamodule=self.datamodule, verbose=False)
             data = self.datamodule
+            history = self.model.history
             run = {
-                "data": data_note(data.rendered),
-                "trained_on_rendered": self.model.rendered,
+                "data": data.note,
+                "trained_on": " and ".join(history.data),
+                "trained_on_rendered": history.rendered,
+                "trained_tasks": list(history.tasks),
                 **{key: getattr(data, key) for key in ("fold", "split", "buildings", "shots", "size", "seed")},
                 "checkpoint": config.checkpoint,
                 "recipe": asdict(self.model.recipe),
                 "settings": settings,
+                "benchmark": data.benchmark.record(),
             }
             rank_zero_only(write_scores)(folder, run, self.model.results)
         rank_zero_only(lambda: print(score_table(folder)))()
@@ -80,18 +93,29 @@ class StageCLI(RunCLI):
         config = self.config
         identities = {}
         if stage := self.module_class.starts_from(config.model.init_args):
-            if config.checkpoint is None:
-                options = [word for name in self.overlays for word in ("--config", name)]
-                options += ["--fold", str(config.fold)]
-                options += ["--name", config.name] if config.name != DEFAULT_NAME else []
-                options += ["--runs", config.runs] if config.runs != "runs" else []
-                names = [self._name(stage)]
-                names += [config.parent] if config.parent and names == [config.name] else []
-                config.checkpoint = str(earlier_checkpoint(config.runs, names, config.fold, stage, shlex.join(options)))
+            config.checkpoint = config.checkpoint or str(self._earlier_checkpoint(stage))
             header = Checkpoint.open(config.checkpoint, stage).header
             config.model.init_args.checkpoint = config.checkpoint
             config.data.size = config.data.size or header["size"]
             identities["checkpoint sha256"] = header["sha256"]
-        splits = Shards(config.data.shards).manifest["splits"]
-        identities["data checksums"] = [split["index_crc32"] for split in splits.values()]
+        identities["data checksums"] = self._shards().manifest["checksums"]
         return result_settings(self.module_class.stage, dict(config.items())) | identities
+
+    def _shards(self) -> Shards:
+        shards = Shards(self.config.data.shards)
+        shards.benchmark.held_out(self.config.fold)  # raises if there is no such fold
+        return shards
+
+    def _earlier_checkpoint(self, stage: str) -> Path:
+        self._shards()  # or a fold that does not exist would be reported as one that has not been trained
+        config = self.config
+        names = [self._name(stage)]
+        if config.parent and names == [config.name]:  # a variant never borrows a stage that it changes
+            names.append(config.parent)
+        options = [word for name in self.overlays for word in ("--config", name)]
+        options += ["--fold", str(config.fold)]
+        if config.name != DEFAULT_NAME:
+            options += ["--name", config.name]
+        if config.runs != "runs":
+            options += ["--runs", config.runs]
+        return earlier_checkpoint(config.runs, names, config.fold, stage, shlex.join(options))

@@ -1,5 +1,6 @@
 """From a config's `trainer` section to a Trainer that fits this machine and the stages."""
 
+import math
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
@@ -23,12 +25,11 @@ FIXED_TRAINER = {
     "use_distributed_sampler": False,  # the data module shares views out itself
     "check_val_every_n_epoch": None,
     "num_sanity_val_steps": 0,
-    "enable_checkpointing": False,
+    "enable_checkpointing": False,  # they keep their own, and a `ModelCheckpoint` among the callbacks may add more
     "enable_progress_bar": False,
     "enable_model_summary": False,
     # The stages step their optimizers themselves.
     "accumulate_grad_batches": 1,
-    "gradient_clip_val": None,
     # With these, part of the work would be kept as if it were the whole.
     "fast_dev_run": False,
     "overfit_batches": 0.0,
@@ -50,8 +51,13 @@ def check_trainer(options: Any) -> None:
             raise UserError(f"trainer.{key} cannot be changed: the stages depend on it.{INSTEAD.get(key, '')}")
     for key in ("max_epochs", "max_steps", "val_check_interval", "log_every_n_steps"):
         value = options[key]
-        if (key, value) not in ((key, None), ("max_steps", -1)) and not (isinstance(value, int) and value > 0):
+        unset = value is None or (key, value) == ("max_steps", -1)
+        if not unset and not (isinstance(value, int) and value > 0):
             raise UserError(f"trainer.{key} is {value}, and must be a whole number above 0.")
+    if not 0 <= (options["gradient_clip_val"] or 0) < math.inf:
+        raise UserError(f"trainer.gradient_clip_val is {options['gradient_clip_val']}, and must be 0 or more.")
+    if options["gradient_clip_algorithm"] not in (None, "norm", "value"):
+        raise UserError("trainer.gradient_clip_algorithm must be norm or value.")
     if options["precision"] not in (None, "bf16-mixed", "32-true", 32, "32"):
         raise UserError("trainer.precision must be bf16-mixed or 32-true: adaptation has no loss scaling.")
 
@@ -69,6 +75,7 @@ def make_trainer(
         # Ranks of stage 3 meet only at the end, and may have hours more or less to do.
         options["strategy"] = DDPStrategy(gradient_as_bucket_view=True, timeout=timedelta(hours=6))
     options["callbacks"] = [*_as_list(options["callbacks"]), Dashboard(folder), *callbacks]
+    options["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in options["callbacks"])
     options["plugins"] = [*_as_list(options["plugins"]), AtomicCheckpointIO()]
     options["logger"] = [*_as_list(options["logger"]), *loggers] or False
     options["default_root_dir"] = options["default_root_dir"] or folder
@@ -79,4 +86,6 @@ def make_trainer(
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None or isinstance(value, bool) else [value]
+    if value is None or isinstance(value, bool):
+        return []
+    return value if isinstance(value, list) else [value]

@@ -1,4 +1,4 @@
-"""Reading the views that a plan asks for."""
+"""Batches of views, and reading those that an episode or a validation asks for."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,25 +8,43 @@ import torch
 from torch import Tensor
 
 from unidense_pl.data.episodes import Episode, Request
+from unidense_pl.data.members import Pixels
 from unidense_pl.data.shards import Split
-from unidense_pl.data.taskonomy.files import Pixels
-from unidense_pl.tasks.taskonomy import BenchmarkTask
-
-Step = Sequence[Request | Episode[Request]]
+from unidense_pl.tasks.benchmark import IMAGE, BenchmarkTask
 
 
 class Views(NamedTuple):
-    """Views as their files' integers. They become images and labels on the device that needs them."""
+    """Views of one set of images, as their files' numbers. They become labels on the device that needs them."""
 
     keys: list[str]
     files: dict[str, Tensor]  # [B, channels, H, W]
     flips: Tensor  # [B]: whose pixels have been flipped left to right
+    image_set: int = 0
+
+    @classmethod
+    def stacked(
+        cls, keys: list[str], views: Sequence[Mapping[str, Pixels]], flips: list[bool], image_set: int
+    ) -> "Views":
+        files = {file: _stack([view[file] for view in views], flips) for file in views[0]}
+        return cls(keys, files, torch.tensor(flips), image_set)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Views"]) -> "Views":
+        if len(parts) == 1:
+            return parts[0]
+        keys = [key for part in parts for key in part.keys]
+        files = {file: torch.cat([part.files[file] for part in parts]) for file in parts[0].files}
+        return cls(keys, files, torch.cat([part.flips for part in parts]), parts[0].image_set)
+
+    def take(self, rows: slice) -> "Views":
+        files = {file: maps[rows] for file, maps in self.files.items()}
+        return Views(self.keys[rows], files, self.flips[rows], self.image_set)
 
     def images(self) -> Tensor:
-        return self.files["rgb"] / 255
+        return self.files[IMAGE] / 255
 
     def labels(self, task: BenchmarkTask) -> Tensor:
-        return task.task.mirrored(task.labels(self.files), self.flips)
+        return task.kind.mirrored(task.labels(self.files), self.flips)
 
 
 def read_views(splits: Mapping[str, Split], size: int, item: Request | Episode[Request] | None) -> Any:
@@ -36,9 +54,8 @@ def read_views(splits: Mapping[str, Split], size: int, item: Request | Episode[R
     if isinstance(item, Episode):
         return item._replace(support=read_views(splits, size, item.support), query=read_views(splits, size, item.query))
     split = splits[item.split]
-    views = [split.read(row, item.kinds, size) for row in item.rows]
-    files = {kind: _stack([view[kind] for view in views], item.flips) for kind in item.kinds}
-    return Views([split.key(row) for row in item.rows], files, torch.tensor(item.flips))
+    views = [split.read(row, item.files, size) for row in item.rows]
+    return Views.stacked([split.key(row) for row in item.rows], views, item.flips, item.image_set)
 
 
 def _stack(maps: list[Pixels], flips: list[bool]) -> Tensor:

@@ -1,6 +1,6 @@
 """The LightningDataModule: shards as batches for stage 1 and as episodes for stages 2 and 3."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import count
 from typing import Any, Literal
@@ -8,43 +8,38 @@ from typing import Any, Literal
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-from unidense_pl.data.batches import Step, read_views
-from unidense_pl.data.episodes import (
-    Episode,
-    EpisodeSource,
-    Request,
-    problems,
-    scoring_episode,
-    spread_evenly,
-    training_batch,
-)
-from unidense_pl.data.loader import StreamedData
+from unidense_pl.data.batches import read_views
+from unidense_pl.data.episodes import Episode, EpisodeSource, Request, problems, scoring_episode, spread_evenly
+from unidense_pl.data.loader import StreamedData, StreamLoader
 from unidense_pl.data.shards import Shards, Split
-from unidense_pl.data.taskonomy.files import PAPER_TEST_BUILDING
+from unidense_pl.data.stream import ImageSet, Stream, image_sets
 from unidense_pl.errors import UserError
-from unidense_pl.tasks.taskonomy import CLASSES, base_tasks, novel_tasks
+from unidense_pl.tasks.benchmark import Benchmark
+
+Step = Sequence[Request | Episode[Request]]
 
 
-class TaskonomyDataModule(StreamedData):
-    """Prepared Taskonomy or rendered rooms. Counts are global: ranks share them out.
+class BenchmarkDataModule(StreamedData):
+    """A prepared benchmark. Counts are global: ranks share them out.
 
     Args:
         shards: Where `prepare` wrote, as a path or a URL.
-        fold: 1 to 5.
+        fold: The benchmark's fold, counted from 1.
         size: Side of the images. By default that of the checkpoint, or in stage 1 that of the shards.
-        batch_size: Images in a stage 1 step, over all ranks.
+        batch_size: Images for each task in a stage 1 step, over all ranks.
         micro_batch: The most images in one pass, apart from stage 2's queries. It changes memory, not results.
         episodes: Length of stage 2.
         episodes_per_update: Episodes whose gradients are averaged into one stage 2 step, over all ranks.
         shots: Support images in an episode.
         queries: Query images in a stage 2 episode.
-        classes: The segmentation classes that episodes use. By default all twelve.
-        val_views: The most views in a stage 1 validation.
+        classes: Of the classes that episodes take one at a time, those to use. By default all.
+        val_views: The most views for each task in a stage 1 validation.
         val_episodes: Episodes in a stage 2 validation.
-        split: What `test` scores: the paper's test building, or the validation buildings.
+        split: The split that `test` scores.
         draws: Support sets that `test` draws for each task and class.
         max_queries: The most query images that `test` scores for each. By default all.
         workers: Loader processes for each rank. By default, by the cores that it has.
+        cache: The folder in which a node keeps shards from a URL. By default in the user's cache folder.
         seed: For every random choice of views.
     """
 
@@ -66,11 +61,10 @@ class TaskonomyDataModule(StreamedData):
         draws: int = 1,
         max_queries: int | None = None,
         workers: int | None = None,
+        cache: str | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__(**{name: value for name, value in locals().items() if name != "self"})
-        if classes is not None and (not classes or set(classes) - set(CLASSES)):
-            raise UserError(f"data.classes is {classes}, and must name some of: {', '.join(CLASSES)}.")
         self.location = shards
         self.fold = fold
         self.requested_size = size
@@ -81,7 +75,8 @@ class TaskonomyDataModule(StreamedData):
         self.episodes_per_update = episodes_per_update
         self.shots = shots
         self.queries = queries
-        self.classes = classes or list(CLASSES)
+        self.classes = classes
+        self.cache = cache
         self.val_views = val_views
         self.val_episodes = val_episodes
         self.split = split
@@ -91,7 +86,11 @@ class TaskonomyDataModule(StreamedData):
 
     @cached_property
     def shards(self) -> Shards:
-        return Shards(self.location)
+        return Shards(self.location, self.cache)
+
+    @property
+    def benchmark(self) -> Benchmark:
+        return self.shards.benchmark
 
     @property
     def size(self) -> int:
@@ -102,11 +101,15 @@ class TaskonomyDataModule(StreamedData):
         return self.shards.manifest["rendered"]
 
     @property
+    def note(self) -> str:
+        return self.benchmark.data_note(self.rendered)
+
+    @property
     def buildings(self) -> list[str]:
-        """Those that `test` scores."""
-        return (
-            [PAPER_TEST_BUILDING] if self.split == "test" else list(self.shards.manifest["splits"]["val"]["buildings"])
-        )
+        """Those that `test` scores, if the benchmark has buildings."""
+        if self.split == "test":
+            return list(self.benchmark.test_buildings)
+        return list(self.shards.manifest["splits"]["val"].get("buildings", ()))
 
     def open(self, name: str) -> Split:
         if name not in self._splits:
@@ -117,52 +120,36 @@ class TaskonomyDataModule(StreamedData):
             )
         return self._splits[name]
 
-    def check(self, stage: str) -> None:
-        """Raise now what would otherwise stop that stage later: missing shards, or too few views."""
+    def check(self, stage: str) -> list[str]:
+        """Raise now what would stop that stage later, such as a missing shard. Returns notes for the user."""
+        known = self.benchmark.class_names()
+        if self.classes is not None and not (self.classes and set(self.classes) <= set(known)):
+            choice = f"name some of: {', '.join(known)}" if known else "be null, since no task lists classes"
+            raise UserError(f"data.classes is {self.classes}, and for {self.benchmark.name} it must {choice}.")
         if stage == "test":
             self.test_episodes()
-            return
-        for split in map(self.open, ("train", "val")):
-            if stage == "meta":
-                self._episode_source(split)
+            return []
+        train = self.open("train")
+        val = self.open("val")
+        if stage == "pretrain":
+            return []
+        self.episode_source(val)
+        return self.episode_source(train).notes
 
     def steps_per_epoch(self, episodic: bool) -> float:
+        """In stage 1, an epoch shows every view of the largest set of images once."""
         if episodic:
             return self.episodes / self.episodes_per_update
-        return len(self.open("train").index) / self.batch_size
-
-    def train_dataloader(self) -> DataLoader[Any]:
-        trainer, episodic = self._context()
         train = self.open("train")
-        if episodic:
-            episode = self._episode_source(train)
-            each = self.episodes_per_update
-            mine = self.share("episodes_per_update", each)
-            return self._loader(
-                lambda: (
-                    [episode(index) for index in range(step * each, (step + 1) * each)[mine]]
-                    for step in count(trainer.global_step)
-                )
-            )
-        mine = self.share("batch_size", self.batch_size)
-        return self._loader(
-            lambda: (
-                training_batch(train, self._base_kinds(), step, self.batch_size, self.seed)
-                .take(mine)
-                .chunks(self.micro_batch)
-                for step in count(trainer.global_step)
-            )
-        )
+        return max(len(train.rows(image_set.number)) for image_set in self._base_sets()) / self.batch_size
 
-    def val_dataloader(self) -> DataLoader[Any]:
-        trainer, episodic = self._context()
-        val = self.open("val")
-        mine = slice(trainer.global_rank, None, trainer.world_size)
-        if episodic:
-            episode = self._episode_source(val)
-            return self._loader(lambda: ([episode(index)] for index in range(self.val_episodes)[mine]))
-        request = Request.unflipped(val, spread_evenly(val.rows(), self.val_views), self._base_kinds()).take(mine)
-        return self._loader(lambda: ([chunk] for chunk in request.chunks(self.micro_batch)))
+    def stream(self) -> Stream:
+        return Stream(self.open("train"), self._base_sets(), self.batch_size, self.size, self.seed)
+
+    def episode_source(self, queries: Split) -> EpisodeSource:
+        train = self.open("train")
+        tasks = [problems(task, self.classes or (), train, queries) for task in self.benchmark.base_tasks(self.fold)]
+        return EpisodeSource(tasks, train, queries, self.shots, self.queries, self.seed)
 
     def test_episodes(self) -> list[Episode[Request]]:
         train = self.open("train")
@@ -170,9 +157,38 @@ class TaskonomyDataModule(StreamedData):
         return [
             scoring_episode(problem, train, queries, self.shots, draw, self.max_queries, self.seed)
             for draw in range(self.draws)
-            for task in novel_tasks(self.fold)
-            for problem in problems(task, self.classes, train, queries, self.buildings)
+            for task in self.benchmark.test_tasks(self.fold)
+            for problem in problems(task, self.classes or (), train, queries, self.buildings)
         ]
+
+    def train_dataloader(self) -> Iterable[Any]:
+        trainer, episodic = self._context()
+        if not episodic:
+            lanes = range(self.batch_size)[self.share("batch_size", self.batch_size)]
+            return StreamLoader(self.stream(), lambda: trainer.global_step, lanes, self.worker_count())
+        episode = self.episode_source(self.open("train"))
+        each = self.episodes_per_update
+        mine = range(each)[self.share("episodes_per_update", each)]
+
+        def steps() -> Iterator[Step]:
+            for step in count(trainer.global_step):
+                yield [episode(step * each + place) for place in mine]
+
+        return self._loader(steps)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        trainer, episodic = self._context()
+        val = self.open("val")
+        mine = slice(trainer.global_rank, None, trainer.world_size)
+        if episodic:
+            episode = self.episode_source(val)
+            return self._loader(lambda: ([episode(index)] for index in range(self.val_episodes)[mine]))
+        chunks = []
+        for image_set in self._base_sets():
+            rows = spread_evenly(val.rows(image_set.number), self.val_views)
+            request = Request.unflipped(val, rows, image_set.files, image_set.number)
+            chunks += request.take(mine).chunks(self.micro_batch)
+        return self._loader(lambda: ([chunk] for chunk in chunks))
 
     def test_dataloader(self) -> DataLoader[Any]:
         """Ranks share out whole episodes, so each query is scored once and by one adapted model."""
@@ -192,13 +208,8 @@ class TaskonomyDataModule(StreamedData):
         assert self.trainer is not None
         return self.trainer, bool(self.trainer.lightning_module.episodic)
 
-    def _base_kinds(self) -> set[str]:
-        return {kind for task in base_tasks(self.fold) for kind in task.kinds}
-
-    def _episode_source(self, queries: Split) -> EpisodeSource:
-        train = self.open("train")
-        tasks = [problems(task, self.classes, train, queries) for task in base_tasks(self.fold)]
-        return EpisodeSource(tasks, train, queries, self.shots, self.queries, self.seed)
+    def _base_sets(self) -> list[ImageSet]:
+        return image_sets(self.benchmark.base_tasks(self.fold))
 
     def _loader(self, steps: Callable[[], Iterator[Step]]) -> DataLoader[Any]:
-        return self.stream(partial(read_views, self._splits, self.size), steps)
+        return self.planned(partial(read_views, self._splits, self.size), steps)

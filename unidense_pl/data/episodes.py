@@ -1,34 +1,35 @@
-"""Which views make each batch and episode. Every choice is a function of the seed and a global index alone.
+"""Which views make each episode. Every choice is a function of the seed and a global index alone.
 
 So a resumed run finds its place at once, and the number of ranks and workers changes nothing.
 """
 
-import zlib
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unidense_pl.data.seeds import seeded
 from unidense_pl.data.shards import Split
 from unidense_pl.errors import UserError
-from unidense_pl.tasks.taskonomy import TASKS, BenchmarkTask
+from unidense_pl.tasks.benchmark import BenchmarkTask
 
 Content = TypeVar("Content")
+Rows = NDArray[np.intp]
 
 
 class Request(NamedTuple):
-    """Views to read."""
+    """Views to read, and which of their files."""
 
     split: str
     rows: list[int]
     flips: list[bool]
-    kinds: set[str]
+    files: set[str]
+    image_set: int = 0
 
     @classmethod
-    def unflipped(cls, split: Split, rows: NDArray[np.intp], kinds: set[str]) -> "Request":
-        return cls(split.name, rows.tolist(), [False] * len(rows), kinds)
+    def unflipped(cls, split: Split, rows: Rows, files: set[str], image_set: int) -> "Request":
+        return cls(split.name, rows.tolist(), [False] * len(rows), files, image_set)
 
     def take(self, part: slice) -> "Request":
         return self._replace(rows=self.rows[part], flips=self.flips[part])
@@ -47,32 +48,15 @@ class Episode(NamedTuple, Generic[Content]):
     query: Content | None
 
     @property
-    def benchmark(self) -> BenchmarkTask:
-        return TASKS[self.task].only(self.class_name)
-
-    @property
     def title(self) -> str:
-        return self.task if self.class_name is None else f"{self.task}: {self.class_name}"
+        return _title(self.task, self.class_name)
 
 
-def seeded(seed: int, *keys: object) -> np.random.Generator:
-    return np.random.default_rng([seed, *(zlib.crc32(str(key).encode()) for key in keys)])
+def _title(task: str, class_name: str | None) -> str:
+    return task if class_name is None else f"{task}: {class_name}"
 
 
-@lru_cache(maxsize=32)
-def epoch_order(seed: int, epoch: int, views: int) -> NDArray[np.int64]:
-    return seeded(seed, "order", epoch).permutation(views)
-
-
-def training_batch(split: Split, kinds: set[str], step: int, batch_size: int, seed: int) -> Request:
-    """An endless stream that shows each view once an epoch, half of them mirrored."""
-    views = len(split.index)
-    places = (divmod(position, views) for position in range(step * batch_size, (step + 1) * batch_size))
-    rows = [int(epoch_order(seed, epoch, views)[place]) for epoch, place in places]
-    return Request(split.name, rows, (seeded(seed, "flip", step).random(batch_size) < 0.5).tolist(), kinds)
-
-
-def spread_evenly(rows: NDArray[np.intp], most: int | None) -> NDArray[np.intp]:
+def spread_evenly(rows: Rows, most: int | None) -> Rows:
     return rows if most is None or len(rows) <= most else rows[np.arange(most) * len(rows) // most]
 
 
@@ -81,27 +65,34 @@ class Problem(NamedTuple):
 
     task: BenchmarkTask
     class_name: str | None
-    support_rows: NDArray[np.intp]
-    query_rows: NDArray[np.intp]
+    support_rows: Rows
+    query_rows: Rows
+
+    @property
+    def title(self) -> str:
+        return _title(self.task.name, self.class_name)
 
 
 def problems(
-    task: BenchmarkTask,
-    classes: Collection[str],
-    train: Split,
-    queries: Split,
-    buildings: Collection[str] | None = None,
+    task: BenchmarkTask, classes: Collection[str], train: Split, queries: Split, buildings: Collection[str] = ()
 ) -> list[Problem]:
-    values: dict[str | None, int | None] = {name: v for name, v in task.classes.items() if name in classes} or {
-        None: None
-    }
-    return [
-        Problem(task, name, train.rows(None, value), queries.rows(buildings, value)) for name, value in values.items()
-    ]
+    """If `classes` names some of the task's, the others are left out."""
+
+    def problem(name: str | None, bit: int | None) -> Problem:
+        support_rows = train.rows(task.image_set, class_bit=bit)
+        return Problem(task, name, support_rows, queries.rows(task.image_set, buildings, bit))
+
+    if not task.separate_classes:
+        return [problem(None, None)]
+    names = [name for name in task.separate_classes if name in classes] or list(task.separate_classes)
+    return [problem(name, task.first_bit + task.classes[name]) for name in names]
 
 
 class EpisodeSource:
-    """Stage 2's episodes: a base task, for segmentation one of its classes, and disjoint support and query views."""
+    """Stage 2's episodes: a base task or one of its classes, and disjoint support and query views.
+
+    A task draws from those of its classes that have enough views. If it has too few, its episodes are smaller.
+    """
 
     def __init__(
         self, tasks: Sequence[list[Problem]], train: Split, queries: Split, shots: int, query_count: int, seed: int
@@ -111,32 +102,45 @@ class EpisodeSource:
         self.shots = shots
         self.query_count = query_count
         self.seed = seed
-        needed = shots + (query_count if queries is train else 0)
-        usable = ([p for p in task if len(p.support_rows) >= needed and len(p.query_rows)] for task in tasks)
-        self.tasks = [task for task in usable if task]
+        self.training = queries is train  # then the queries come from the support's own rows
+        self.tasks: list[list[Problem]] = []
+        self.notes: list[str] = []
+        for own in tasks:
+            possible = [problem for problem in own if self._shots(problem) and len(problem.query_rows)]
+            needed = shots + query_count if self.training else shots
+            used = [problem for problem in possible if len(problem.support_rows) >= needed] or possible
+            if used:
+                self.tasks.append(used)
+            for problem in own:
+                views = f"{problem.title} has {len(problem.support_rows)} training views"
+                if not any(problem is other for other in used):
+                    self.notes.append(f"{views}, too few for an episode.")
+                elif len(problem.support_rows) < needed:
+                    self.notes.append(f"{views}, so its episodes have {self._shots(problem)} shots.")
         if not self.tasks:
-            raise UserError(
-                f"an episode needs {needed} training views and a {queries.name} view, but there are {len(train.index)} "
-                f"and {len(queries.index)}. Prepare more views, or lower --data.shots."
-            )
+            raise UserError(f"no base task has the training and {queries.name} views for an episode. Prepare more.")
 
     def __call__(self, index: int) -> Episode[Request]:
         # Tasks take turns in shuffled rounds, so that even a short run meets them all.
         turn, place = divmod(index, len(self.tasks))
-        task = self.tasks[seeded(self.seed, "round", turn).permutation(len(self.tasks))[place]]
+        own = self.tasks[seeded(self.seed, "round", turn).permutation(len(self.tasks))[place]]
         rng = seeded(self.seed, "episode", self.queries.name, index)
-        problem = task[rng.integers(len(task))]
-        support = rng.choice(problem.support_rows, self.shots, replace=False)
-        others = np.setdiff1d(problem.query_rows, support) if self.queries is self.train else problem.query_rows
+        problem = own[rng.integers(len(own))]
+        task = problem.task
+        support = rng.choice(problem.support_rows, self._shots(problem), replace=False)
+        others = np.setdiff1d(problem.query_rows, support) if self.training else problem.query_rows
         query = rng.choice(others, min(self.query_count, len(others)), replace=False)
 
-        def request(split: Split, rows: NDArray[np.intp]) -> Request:
-            flips = (rng.random(len(rows)) < 0.5) & (self.queries is self.train)
-            return Request(split.name, rows.tolist(), flips.tolist(), problem.task.kinds)
+        def request(split: Split, rows: Rows) -> Request:
+            flips = (rng.random(len(rows)) < 0.5) & (self.training and task.kind.flippable)
+            return Request(split.name, rows.tolist(), flips.tolist(), task.files, task.image_set)
 
-        return Episode(
-            problem.task.name, problem.class_name, index, request(self.train, support), request(self.queries, query)
-        )
+        return Episode(task.name, problem.class_name, index, request(self.train, support), request(self.queries, query))
+
+    def _shots(self, problem: Problem) -> int:
+        views = len(problem.support_rows)
+        kept_for_queries = min(self.query_count, max(1, views // 4)) if self.training else 0
+        return max(0, min(self.shots, views - kept_for_queries))
 
 
 def scoring_episode(
@@ -144,19 +148,13 @@ def scoring_episode(
 ) -> Episode[Request]:
     """Stage 3's episode. For one draw, a larger support set contains every smaller one."""
     task = problem.task
-    name = problem.class_name
     if len(problem.support_rows) < shots or not len(problem.query_rows):
         raise UserError(
-            f"{name or task.name} is in {len(problem.support_rows)} training views and {len(problem.query_rows)} "
+            f"{problem.title} has {len(problem.support_rows)} training views and {len(problem.query_rows)} "
             f"{queries.name} views, and scoring needs {shots} and 1. Prepare more views, lower --data.shots"
-            + (", or leave it out of --data.classes." if name else ".")
+            + (", or leave it out of --data.classes." if problem.class_name else ".")
         )
-    support = seeded(seed, "support", task.name, name, draw).permutation(problem.support_rows)[:shots]
-    query = spread_evenly(problem.query_rows, most_queries)
-    return Episode(
-        task.name,
-        name,
-        draw,
-        Request.unflipped(train, support, task.kinds),
-        Request.unflipped(queries, query, task.kinds),
-    )
+    support_rows = seeded(seed, "support", task.name, problem.class_name, draw).permutation(problem.support_rows)
+    support = Request.unflipped(train, support_rows[:shots], task.files, task.image_set)
+    query = Request.unflipped(queries, spread_evenly(problem.query_rows, most_queries), task.files, task.image_set)
+    return Episode(task.name, problem.class_name, draw, support, query)

@@ -1,18 +1,25 @@
-"""A DataLoader that follows a plan of steps, and that lets a run save when it is told to stop."""
+"""DataLoaders that follow a plan of steps or a stream, and that let a run save when it is told to stop."""
 
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from unidense_pl.data.taskonomy.files import MAX_SIZE, MIN_SIZE
+from unidense_pl.data.batches import Views
+from unidense_pl.data.members import MAX_SIZE, MIN_SIZE
+from unidense_pl.data.stream import Stream
 from unidense_pl.errors import UserError
 from unidense_pl.parallel import cores
+
+MOST_WORKERS = 4  # for each rank, unless the user asks for more
 
 Steps = Callable[[], Iterator[Sequence[Any]]]
 
@@ -23,7 +30,8 @@ class StreamedData(LightningDataModule):
         super().__init__()
         self.workers = workers
         for name, value in (counts | {"workers": workers, "size": size}).items():
-            if type(value) is int and value < (least := 0 if name in ("workers", "seed") else 1):
+            least = 0 if name in ("workers", "seed") else 1
+            if type(value) is int and value < least:
                 raise UserError(f"data.{name} is {value}, and must be at least {least}.")
         if size is not None and not MIN_SIZE <= size <= MAX_SIZE:
             raise UserError(f"data.size is {size}, and must be from {MIN_SIZE} to {MAX_SIZE}.")
@@ -31,15 +39,22 @@ class StreamedData(LightningDataModule):
     def share(self, name: str, count: int) -> slice:
         """This rank's part of the `count` items that the setting `name` asks for in a step."""
         assert self.trainer is not None
-        if count < (ranks := self.trainer.world_size):
+        ranks = self.trainer.world_size
+        if count < ranks:
             raise UserError(f"{ranks} ranks cannot share data.{name} = {count}. Raise it, or use fewer devices.")
         return slice(self.trainer.global_rank, None, ranks)
 
-    def stream(self, read: Callable[[Any], Any], steps: Steps) -> DataLoader[Any]:
+    def worker_count(self) -> int:
         assert self.trainer is not None
-        on_cpu = self.trainer.strategy.root_device.type == "cpu"  # where the model needs the cores
-        automatic = 0 if on_cpu else max(1, min(4, cores() // self.trainer.num_devices - 1))
-        return loader(read, steps, automatic if self.workers is None else self.workers)
+        if self.workers is not None:
+            return self.workers
+        if self.trainer.strategy.root_device.type == "cpu":  # the model needs the cores
+            return 0
+        spare_cores = cores() // self.trainer.num_devices - 1
+        return max(1, min(MOST_WORKERS, spare_cores))
+
+    def planned(self, read: Callable[[Any], Any], steps: Steps) -> DataLoader[Any]:
+        return plan_loader(read, steps, self.worker_count())
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if isinstance(batch, UserError):
@@ -68,7 +83,7 @@ class _Plan:
         yield from steps
 
 
-def loader(read: Callable[[Any], Any], steps: Steps, workers: int) -> DataLoader[Any]:
+def plan_loader(read: Callable[[Any], Any], steps: Steps, workers: int) -> DataLoader[Any]:
     """Yields for each step what `read` makes of its items, or the `UserError` that reading them met."""
     return DataLoader(
         _Reader(read),
@@ -79,6 +94,45 @@ def loader(read: Callable[[Any], Any], steps: Steps, workers: int) -> DataLoader
         pin_memory=torch.cuda.is_available(),
         worker_init_fn=_outlast_sigterm,
     )
+
+
+@dataclass
+class _Lanes(IterableDataset[list[Views] | UserError]):
+    """Each worker reads its own run of the lanes."""
+
+    stream: Stream
+    first_step: int
+    lanes: Sequence[int]
+
+    def __iter__(self) -> Iterator[list[Views] | UserError]:
+        worker = get_worker_info()
+        lanes = self.lanes if worker is None else np.array_split(self.lanes, worker.num_workers)[worker.id].tolist()
+        try:
+            yield from self.stream.steps(self.first_step, lanes)
+        except UserError as error:
+            yield error
+
+
+@dataclass
+class StreamLoader:
+    """Yields for each step a rank's `lanes` of the stream, or the `UserError` that reading them met."""
+
+    stream: Stream
+    first_step: Callable[[], int]  # asked only when reading starts, by which time a resumed run knows its step
+    lanes: Sequence[int]
+    workers: int
+
+    def __iter__(self) -> Iterator[list[Views] | UserError]:
+        workers = min(self.workers, len(self.lanes))
+        dataset = _Lanes(self.stream, self.first_step(), self.lanes)
+        loader = DataLoader(
+            dataset, batch_size=None, collate_fn=_unchanged, num_workers=workers, worker_init_fn=_outlast_sigterm
+        )
+        parts = iter(loader)
+        while True:
+            step = list(islice(parts, max(1, workers)))  # the workers take turns, in their order
+            errors = [part for part in step if isinstance(part, UserError)]
+            yield errors[0] if errors else [Views.joined(same_set) for same_set in zip(*step, strict=True)]
 
 
 def _unchanged(item: Any) -> Any:

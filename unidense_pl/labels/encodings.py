@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from unidense_pl.labels.images import Array, palette_table
 from unidense_pl.labels.mask_classes import Code, distinct, known_pixels
+from unidense_pl.tasks.rules import Range
 from unidense_pl.tasks.task import Classes, Values
 
 Kind = Literal["classes", "values", "normals"]
@@ -43,17 +45,20 @@ class ClassEncoding:
         values, inverse, _ = distinct(pixels)
         known = np.array([*self.codes, *(code for code in ignore if len(code) == values.shape[1])], np.float32)
         parts = np.array_split(values, len(values) // 4096 + 1)
-        nearest = np.concatenate(
-            [abs(self._looks(part)[:, None] - self._looks(known)).sum(2).argmin(1) for part in parts]
-        )
+        nearest = np.concatenate([self._nearest(part, known) for part in parts])
         numbers = np.where((nearest < len(self.codes)) & np.isfinite(values).all(1), nearest, np.nan)
         return numbers.astype(np.float32)[inverse][..., None]
 
-    def _looks(self, codes: Array) -> Array:
+    def _nearest(self, values: Array, codes: Array) -> Array:
+        distances = abs(self._appearance(values)[:, None] - self._appearance(codes)).sum(2)
+        return distances.argmin(1)
+
+    def _appearance(self, codes: Array) -> Array:
         """A palette's indices are as near as their colours are."""
         if self.palette is None:
             return codes
-        return np.hstack([palette_table(self.palette)[codes[:, 0].astype(int).clip(0, 255)], codes / 1024])
+        colours = palette_table(self.palette)[codes[:, 0].astype(int).clip(0, 255)]
+        return np.hstack([colours, codes / 1024])  # the index itself only tells equal colours apart
 
     def describe(self) -> str:
         classes = (f"{title} ({share:.2%})" for title, share in zip(self.titles, self.shares, strict=True))
@@ -94,27 +99,25 @@ class ValueEncoding:
     def known(self, pixels: Array, ignore: Sequence[Code]) -> Array:
         return known_pixels(pixels, ignore)
 
+    @property
+    def rule(self) -> Range:
+        return Range(tuple(self.low), tuple(self.high), self.logarithmic)
+
     def scaled(self, pixels: Array) -> Array:
-        start, span = self._range()
-        return ((np.log(np.maximum(pixels, self.low)) if self.logarithmic else pixels) - start) / np.where(
-            span, span, 1
-        )
+        """[H, W, channels] in the labels' unit to [0, 1]."""
+        planes = torch.from_numpy(pixels.astype(np.float64)).movedim(-1, 0)
+        return self.rule.labels(planes).movedim(0, -1).numpy()
 
     def encode(self, pixels: Array, ignore: Sequence[Code]) -> Array:
         return np.where(self.known(pixels, ignore)[..., None], self.scaled(pixels), np.nan).astype(np.float32)
 
     def units(self, scaled: Tensor) -> Tensor:
-        """[..., channels] in [0, 1] to the labels' unit."""
-        start, span = (scaled.new_tensor(numbers.tolist()) for numbers in self._range())
-        values = (scaled * span + start).exp() if self.logarithmic else scaled * span + start
+        """[H, W, channels] in [0, 1] to the labels' unit."""
+        values = self.rule.in_units(scaled.movedim(-1, 0)).movedim(0, -1)
         return values if self.dtype == "float32" else values.round()
 
     def describe(self) -> str:
         return "values from " + ", ".join(f"{a:g} to {b:g}" for a, b in zip(self.low, self.high, strict=True))
-
-    def _range(self) -> tuple[Array, Array]:
-        start, end = np.log([self.low, self.high]) if self.logarithmic else np.array([self.low, self.high])
-        return start, end - start
 
 
 @dataclass(frozen=True)

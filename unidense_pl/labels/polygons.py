@@ -8,7 +8,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -21,7 +21,9 @@ from unidense_pl.labels.images import MAX_PIXELS, Label, too_large
 
 BACKGROUNDS = {"_background_", "background", "Background"}
 LABELME_IGNORE = "__ignore__"
-LINE_WIDTH, POINT_RADIUS = 10, 5  # as LabelMe's own export draws them
+# As LabelMe's own export draws them.
+LINE_WIDTH = 10
+POINT_RADIUS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +61,24 @@ def read_drawings(files: Sequence[Path], folder: Path) -> list[Drawing]:
             contents[file] = content
     labelme = {file: content for file, content in contents.items() if "shapes" in content}
     coco = [file for file, content in contents.items() if {"images", "annotations"} <= content.keys()]
-    if len(coco) + bool(labelme) > 1:
+    if len(coco) > 1 or (coco and labelme):
         raise UserError(f"{coco[0]} and {[*coco, *labelme][1]} both hold annotations. Name one with --labels.")
     return _coco(coco[0], contents[coco[0]]) if coco else _labelme(labelme, folder)
+
+
+def with_common_ids(drawings: Sequence[Drawing]) -> Sequence[Drawing]:
+    """Drawings that were read apart may number their classes differently. Then all get ids by name, as LabelMe's do."""
+    if all(drawing.names == drawings[0].names for drawing in drawings):
+        return drawings
+    used = {name for drawing in drawings for name in drawing.names.values()}
+    names = dict(enumerate(["background", *sorted(used - {"background"})]))
+    ids = {name: float(number) for number, name in names.items()}
+
+    def renumbered(drawing: Drawing) -> Drawing:
+        shapes = [(n if math.isnan(n) else ids[drawing.names[int(n)]], shape) for n, shape in drawing.shapes]
+        return replace(drawing, shapes=shapes, names=names, background=0)
+
+    return list(map(renumbered, drawings))
 
 
 @contextmanager
@@ -123,7 +140,8 @@ def _coco(file: Path, content: dict[str, Any]) -> list[Drawing]:
                 raise ValueError(f"annotation {annotation.get('id')} has a box at most, and no segmentation")
             shapes[str(annotation["image_id"])].append((float(annotation["category_id"]), annotation))
         taken = any(number == 0 for drawn in shapes.values() for number, _ in drawn)
-        background = next((n for n, name in names.items() if name in BACKGROUNDS), max(names) + 1 if taken else 0)
+        free_id = max(names) + 1 if taken else 0
+        background = next((number for number, name in names.items() if name in BACKGROUNDS), free_id)
         names[background] = "background"
         return [
             Drawing(
@@ -152,7 +170,8 @@ def _draw_coco(canvas: Image.Image, annotation: dict[str, Any], number: float) -
         # Within its own box, or a thousand small cells would each cost as much as the image.
         left, top = points.min(0).clip(0, canvas.size).astype(int).tolist()
         width, height = (points.max(0).clip(0, canvas.size).astype(int) + 2 - (left, top)).tolist()
-        outline = rle.merge(rle.frPyObjects([(p - (left, top)).ravel().tolist() for p in polygons], height, width))
+        shifted = [(polygon - (left, top)).ravel().tolist() for polygon in polygons]
+        outline = rle.merge(rle.frPyObjects(shifted, height, width))
     elif list(outline["size"]) != [height, width]:
         raise ValueError(f"annotation {annotation.get('id')} has another size than its image")
     elif isinstance(outline["counts"], list):

@@ -1,5 +1,6 @@
 """A user's labelled images: all checked and understood at once, then read again one by one at any size."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from torch import Tensor
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, show
 from unidense_pl.labels.images import Array, Label, Picture, name_of, read_image, read_label
-from unidense_pl.labels.inference import NO_MARKER, understand
+from unidense_pl.labels.inference import MAX_CLASSES, NO_MARKER, understand
 from unidense_pl.labels.mask_classes import Code, distinct, known_pixels
 from unidense_pl.labels.pairs import Pairs
 from unidense_pl.labels.polygons import Drawing
@@ -22,6 +23,7 @@ from unidense_pl.labels.storage import Form
 # Labels are understood from a sample, so that memory does not grow with their size or number.
 SAMPLE_PIXELS = 2**20
 ALL_SAMPLE_PIXELS = 2**25
+SPARSE = 0.9  # with a larger share of unlabelled pixels, the labels are clicks or scribbles
 RUN = 8  # the sample keeps this many neighbouring rows and columns together, so that thin lines stay lines
 
 
@@ -42,29 +44,39 @@ class Support:
         return len(self.images)
 
     def describe(self) -> str:
-        ignored = f" Ignoring {', '.join(map(show, self.ignored))}." if self.ignored else ""
-        zeros = f" {self.zeros:.0%} are 0 and count as data; if they are holes, pass --ignore=0." * (self.zeros > 0.01)
-        summary = f"{len(self)} pairs; {self.encoding.describe()}.{zeros}{ignored}"
-        return f"{summary} Unlabelled pixels: {self.unlabelled:.1%}."
+        return f"{len(self)} pairs; {self.encoding.describe()}.{self.remarks()}"
+
+    def remarks(self) -> str:
+        text = ""
+        if self.zeros > 0.01:
+            text += f" {self.zeros:.0%} are 0 and count as data; if they are holes, pass --ignore=0."
+        if self.ignored:
+            text += f" Ignoring {', '.join(map(show, self.ignored))}."
+        return f"{text} Unlabelled pixels: {self.unlabelled:.1%}."
 
     def take(self, rows: Sequence[int]) -> "Support":
         return replace(self, images=[self.images[row] for row in rows], labels=[self.labels[row] for row in rows])
 
     def stored(self, index: int) -> Array:
         """A whole label, in the user's own numbers."""
-        return self.form.conform(_read(self.labels[index]))
+        return self.form.conform(load_label(self.labels[index]))
 
     def image(self, index: int, size: Sequence[int]) -> Tensor:
         return image_tensor(read_image(self.images[index]), size, self.white)
 
-    def label(self, index: int, size: Sequence[int]) -> Tensor:
-        """[1, channels, height, width], as the encoding's task takes it."""
+    def resized(self, index: int, size: Sequence[int]) -> Array:
+        """A label of that size, in the user's own numbers."""
         stored = self.stored(index)
         small = nearest(stored, size)
-        if self.unlabelled > 0.9:  # clicks and scribbles would fall between the samples
+        if self.unlabelled > SPARSE:  # clicks and scribbles would fall between the samples
             rows, columns = known_pixels(stored, self.ignored).nonzero()
             small[rows * size[0] // stored.shape[0], columns * size[1] // stored.shape[1]] = stored[rows, columns]
-        return torch.from_numpy(self.encoding.encode(small, self.ignored)).permute(2, 0, 1)[None]
+        return small
+
+    def label(self, index: int, size: Sequence[int]) -> Tensor:
+        """[1, channels, height, width], as the encoding's task takes it."""
+        encoded = self.encoding.encode(self.resized(index, size), self.ignored)
+        return torch.from_numpy(encoded).permute(2, 0, 1)[None]
 
     @cached_property
     def thickness(self) -> float:
@@ -72,7 +84,7 @@ class Support:
         count = self.encoding.task.channels
         mass = np.zeros(count)
         outline = np.zeros(count)
-        for index in range(0, len(self), -(-len(self) // 10)):
+        for index in range(0, len(self), math.ceil(len(self) / 10)):  # ten images are enough
             pixels = self.stored(index)
             side = (pixels.shape[0] * pixels.shape[1]) ** 0.5
             for lines in (pixels, pixels.swapaxes(0, 1)):  # some whole rows, then some whole columns
@@ -96,7 +108,7 @@ def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None) -> S
     brightest = []
     for image, source in zip(pairs.images, pairs.labels, strict=True):
         pixels = read_image(image)
-        label = _read(source)
+        label = load_label(source)
         check_shapes(image, pixels.shape, label.name, label.pixels.shape)
         samples.append(_sample(label, min(SAMPLE_PIXELS, ALL_SAMPLE_PIXELS // len(pairs.images))))
         shapes.append(pixels.shape[:2])
@@ -130,7 +142,7 @@ def check_shapes(image: Picture, shape: Sequence[int], label: str, label_shape: 
         )
 
 
-def _read(source: Picture | Drawing) -> Label:
+def load_label(source: Picture | Drawing) -> Label:
     return source.draw() if isinstance(source, Drawing) else read_label(source)
 
 
@@ -145,14 +157,19 @@ def _sample(label: Label, most: int) -> Label:
     if pixels.shape[2] in (1, 3) and 0 < changed.sum() <= SAMPLE_PIXELS:
         changes = np.argwhere(changed)
         _, kinds, _ = distinct(np.nan_to_num(pixels[changes[:, 0], changes[:, 1] + 1][None]).astype(np.int64))
-        for row, column in changes[np.unique(kinds, return_index=True)[1]] if kinds.max() < 256 else ():
-            rows[row : row + 2 * RUN] = columns[max(0, column - RUN) : column + 2 * RUN] = True
+        firsts = changes[np.unique(kinds, return_index=True)[1]]  # where each value first appears
+        if len(firsts) <= MAX_CLASSES:
+            for row, column in firsts:
+                rows[row : row + 2 * RUN] = True
+                columns[max(0, column - RUN) : column + 2 * RUN] = True
     return label._replace(pixels=pixels[rows][:, columns])
 
 
 def nearest(pixels: Array, size: Sequence[int]) -> Array:
-    rows, columns = (((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(pixels.shape, size))  # noqa: B905
-    return pixels[rows[:, None], columns]
+    def centres(axis: int) -> Array:
+        return ((np.arange(size[axis]) + 0.5) * pixels.shape[axis] / size[axis]).astype(int)
+
+    return pixels[centres(0)[:, None], centres(1)]
 
 
 def _white(brightest: int) -> int:
@@ -160,11 +177,17 @@ def _white(brightest: int) -> int:
     return 2 ** max(8, brightest.bit_length()) - 1
 
 
+def white_of(pixels: Array, white: int | None) -> int:
+    """The value of white in what `read_image` returns. `white` is that of 16-bit images, if it is known."""
+    if pixels.dtype == np.uint16:
+        return white or _white(int(pixels.max()))
+    return 255 if pixels.dtype == np.uint8 else 1
+
+
 def image_tensor(pixels: Array, size: Sequence[int], white: int | None) -> Tensor:
     """[1, 3, height, width] in [0, 1], from what `read_image` returns."""
-    top = (white or _white(int(pixels.max()))) if pixels.dtype == np.uint16 else 255 if pixels.dtype == np.uint8 else 1
     channels = [
         F.interpolate(torch.from_numpy(channel.astype(np.float32))[None, None], size, mode="bilinear", antialias=True)
         for channel in pixels.transpose(2, 0, 1)
     ]
-    return torch.cat(channels, 1).div_(top).clamp_(0, 1)
+    return torch.cat(channels, 1).div_(white_of(pixels, white)).clamp_(0, 1)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unidense_pl.data.episodes import epoch_order, seeded
+from unidense_pl.data.seeds import epoch_order, seeded
 from unidense_pl.language.sets import LabelledSet, Text
 
 SCALES = 0.8, 1.2

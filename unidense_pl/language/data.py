@@ -92,8 +92,13 @@ class UniBoostData(StreamedData):
         )
 
     def test_sets(self, scales: Mapping[str, Encoding]) -> dict[str, LabelledSet]:
-        splits = {title: {"val", "test"} & set(source.splits) for title, source in self.sources.items()}
-        return _on_scales({title: self._read(title, min(own)) for title, own in splits.items() if own}, scales)
+        """Each set's test split, or else its validation split."""
+        found = {}
+        for title, source in self.sources.items():
+            split = "test" if "test" in source.splits else "val"
+            if split in source.splits:
+                found[title] = self._read(title, split)
+        return _on_scales(found, scales)
 
     def checksums(self) -> dict[str, int]:
         """Of the images' names and the labels that training takes."""
@@ -102,8 +107,9 @@ class UniBoostData(StreamedData):
             for title, own in self.train_sets.items()
         }
 
-    def check(self, stage: str) -> None:
+    def check(self, stage: str) -> list[str]:
         _ = self.val_sets
+        return []
 
     @cached_property
     def turns(self) -> Turns:
@@ -115,7 +121,7 @@ class UniBoostData(StreamedData):
         mine = self.share("batch_size", self.batch_size)
         assert trainer is not None
         read = partial(read_batch, self.train_sets, self.size)
-        return self.stream(read, lambda: ([self.turns(step, mine)] for step in count(trainer.global_step)))
+        return self.planned(read, lambda: ([self.turns(step, mine)] for step in count(trainer.global_step)))
 
     def val_dataloader(self) -> DataLoader[Any]:
         assert self.trainer is not None
@@ -125,7 +131,7 @@ class UniBoostData(StreamedData):
             rows = spread_evenly(np.arange(len(own)), self.val_images).tolist()
             steps += [[Draw(title, rows[start : start + each])] for start in range(0, len(rows), each)]
         mine = steps[self.share("batch_size", self.batch_size)]
-        return self.stream(partial(read_batch, self.val_sets, self.size), lambda: iter(mine))
+        return self.planned(partial(read_batch, self.val_sets, self.size), lambda: iter(mine))
 
     def _read(self, title: str, split: str) -> LabelledSet:
         return read_set(title, self.sources[title], self.root, split)

@@ -103,7 +103,7 @@ class UniBoostModule(TrainingModule):
         loss = loss * len(batch.images) / self.data.batch_size
         self.accumulate(loss + touch(self.network), last=True)
         loss = self.total(loss)
-        self.finish_step(loss, self.rate_scale(self.warmup), **{f"loss/{batch.title}": loss})
+        self.finish_step(loss, self.rate_scale(self.warmup), {f"loss/{batch.title}": loss})
 
     def validation_step(self, step: list[Batch]) -> None:
         for batch in step:

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics.functional.text import bleu_score
 
-from unidense_pl.data.episodes import seeded
+from unidense_pl.data.seeds import seeded
 from unidense_pl.language.batches import Batch, Draw, read_batch
 from unidense_pl.language.losses import binary_maps, values_of
 from unidense_pl.language.names import Vocabulary

@@ -1,56 +1,38 @@
 """The interface that heads and stages expect of a backbone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from unidense_pl.models.part import Part
 from unidense_pl.moe.layers import MoEAttention, MoEBlock, MoEMLP
 from unidense_pl.moe.router import Gate, Router, Usage
-
-CACHED_PIXELS = 2**14
-
-
-class Part(nn.Module):
-    """A backbone or a head."""
-
-    arguments: dict[str, Any]  # with the pretrained weights, these build it
-    blueprint: dict[str, Any] | None = None  # with `arguments`, this builds its empty shell with no download
-    recompute = False  # activation checkpointing
-
-    def run(self, block: Callable[..., Any], *inputs: Any) -> Any:
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(block, *inputs, use_reentrant=False)
-        return block(*inputs)
-
-    @staticmethod
-    def piecewise(layers: Callable[[Tensor], Tensor], x: Tensor, size: Sequence[int]) -> Tensor:
-        """For a VAE on images of `size`. A CPU is faster on few at a time, whose maps stay in its cache."""
-        count = max(1, CACHED_PIXELS // (size[0] * size[1]))
-        return torch.cat([layers(part) for part in x.split(count)]) if x.is_cpu and len(x) > count else layers(x)
 
 
 class Backbone(Part, ABC):
     """Images to feature maps, through MoE layers whose routers the caller supplies."""
 
+    source: str  # where its pretrained weights are from, if it has a name for that
     widths: list[int]  # of the feature maps, deepest or coarsest first
     stride: int  # image sides that are multiples of this are not resampled
 
     @property
-    def gates(self) -> list[Gate]:
-        """One for each MoE layer, in the order in which `forward` takes routers."""
-        return [layer.gate for layer in self.modules() if isinstance(layer, MoEAttention | MoEMLP)]
+    def moe_layers(self) -> list[MoEAttention | MoEMLP]:
+        """In the order in which `forward` takes their routers."""
+        return [layer for layer in self.modules() if isinstance(layer, MoEAttention | MoEMLP)]
 
-    @abstractmethod
+    @property
+    def gates(self) -> list[Gate]:
+        return [layer.gate for layer in self.moe_layers]
+
     def encode(self, images: Tensor) -> Tensor:
         """The part that no stage trains, for RGB images in [0, 1]. Callers reuse it across tasks and steps."""
+        return self.to_stride(images)
 
-    @abstractmethod
     def start(self, encoded: Tensor) -> list[Tensor]:
         """The layers before the first router, which give the same for every task."""
+        return []
 
     @abstractmethod
     def forward(

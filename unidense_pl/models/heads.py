@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from unidense_pl.errors import UserError
-from unidense_pl.models.backbone import Backbone, Part, resize
+from unidense_pl.models.backbone import Backbone, resize
 from unidense_pl.models.convolution import activate
 from unidense_pl.models.diffusion import config_of, load_part, streamline
+from unidense_pl.models.part import Part
 from unidense_pl.models.readout import Features, Readout
 
 
@@ -59,17 +60,20 @@ class VAEDecoderHead(Head):
         self, backbone: Backbone, width: int = 256, vae: str | None = None, blueprint: dict[str, Any] | None = None
     ) -> None:
         super().__init__()
-        self.arguments = {"width": width, "vae": vae}
         if vae is None and "vae" not in (backbone.blueprint or {}):
             raise UserError("this backbone has no VAE. Name one, as in `--model.head.vae stabilityai/sd-vae-ft-mse`.")
-        model = load_part("AutoencoderKL", vae or backbone.arguments["source"], None if vae else "vae", blueprint)
+        if vae:
+            model = load_part("AutoencoderKL", vae, None, blueprint)
+        else:
+            model = load_part("AutoencoderKL", backbone.source, "vae", blueprint)
         self.blueprint = config_of(model)
         self.stride = 2 ** (len(model.config.block_out_channels) - 1)
         self.latent_scale = model.config.scaling_factor
 
         self.aggregation = Aggregation(backbone.widths, width)
         self.to_latent = nn.Conv2d(width, model.config.latent_channels, 1)
-        streamline(decoder := model.decoder)
+        decoder = model.decoder
+        streamline(decoder)
         self.fine_width = decoder.conv_out.in_channels
         self.decoder = nn.ModuleList(
             [
@@ -121,7 +125,6 @@ class LightHead(Head):
 
     def __init__(self, backbone: Backbone, width: int = 64, fine_width: int = 16) -> None:
         super().__init__()
-        self.arguments = {"width": width, "fine_width": fine_width}
         self.fine_width = fine_width
         self.coarse_width = sum(backbone.widths)
         self.aggregation = Aggregation(backbone.widths, width)
@@ -153,7 +156,6 @@ class BareHead(Head):
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
-        self.arguments = {}
         self.width = sum(backbone.widths)
 
     def forward(self, maps: Sequence[Tensor], images: Tensor) -> Features:

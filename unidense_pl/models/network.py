@@ -6,18 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from unidense_pl.models import unet, vit  # noqa: F401 (a checkpoint can name only classes that are imported)
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.convolution import store_channels_last
-from unidense_pl.models.heads import BareHead, Head, LightHead, VAEDecoderHead
+from unidense_pl.models.heads import Head
+from unidense_pl.models.part import build_part
 from unidense_pl.models.readout import Features, Readout
-from unidense_pl.models.unet import MoEUNetBackbone
-from unidense_pl.models.vit import MoEViTBackbone, ViTBackbone
 from unidense_pl.moe.router import Router, RouterSet, Usage
-
-# The only classes that a checkpoint can name, so that opening one imports no code.
-PARTS: dict[str, Any] = {
-    part.__name__: part for part in (MoEUNetBackbone, MoEViTBackbone, ViTBackbone, VAEDecoderHead, LightHead, BareHead)
-}
 
 
 class Inputs(NamedTuple):
@@ -30,9 +25,12 @@ class Inputs(NamedTuple):
     def take(self, rows: slice | Tensor) -> "Inputs":
         return Inputs(self.images[rows], self.encoded[rows], [tensor[rows] for tensor in self.started])
 
-    def repeat(self, times: int) -> "Inputs":
-        images, encoded, *started = (torch.cat([x] * times) for x in (self.images, self.encoded, *self.started))
-        return Inputs(images, encoded, started)
+    @classmethod
+    def joined(cls, parts: Sequence["Inputs"]) -> "Inputs":
+        images = torch.cat([part.images for part in parts])
+        encoded = torch.cat([part.encoded for part in parts])
+        started = [torch.cat(tensors) for tensors in zip(*(part.started for part in parts), strict=True)]
+        return cls(images, encoded, started)
 
 
 class UniDense(nn.Module):
@@ -60,31 +58,22 @@ class UniDense(nn.Module):
 
     def architecture(self) -> dict[str, Any]:
         """Plain data from which `shell` and `pretrained` build this network again."""
-        return {
-            name: {"class": type(part).__name__, "arguments": part.arguments, "blueprint": part.blueprint}
-            for name, part in (("backbone", self.backbone), ("head", self.head))
-        }
+        return {"backbone": self.backbone.record(), "head": self.head.record()}
 
     @classmethod
     def shell(cls, architecture: dict[str, Any]) -> "UniDense":
-        """With no weights and no download, for `load_state_dict(..., assign=True)`."""
-        with torch.device("meta"):
-            return cls._build(architecture, empty=True)
+        """For `load_state_dict(..., assign=True)`. The package's own parts need no download for it."""
+        return cls._build(architecture, shell=True)
 
     @classmethod
     def pretrained(cls, architecture: dict[str, Any]) -> "UniDense":
         """As it was before stage 1."""
-        return cls._build(architecture, empty=False)
+        return cls._build(architecture, shell=False)
 
     @classmethod
-    def _build(cls, architecture: dict[str, Any], empty: bool) -> "UniDense":
-        def build(name: str, *inputs: Backbone) -> Any:
-            part = architecture[name]
-            blueprint = {"blueprint": part["blueprint"]} if empty and part["blueprint"] else {}
-            return PARTS[part["class"]](*inputs, **part["arguments"], **blueprint)
-
-        backbone = build("backbone")
-        return cls(backbone, build("head", backbone))
+    def _build(cls, architecture: dict[str, Any], shell: bool) -> "UniDense":
+        backbone = build_part(architecture["backbone"], shell=shell)
+        return cls(backbone, build_part(architecture["head"], backbone, shell=shell))
 
 
 class TaskModel(nn.Module):

@@ -72,7 +72,7 @@ class MoEUNetBackbone(Backbone):
         blueprint: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.arguments = {"source": source, "copies": copies, "slices": slices, "grouped": grouped}
+        self.source = source
         unet = load_part("UNet2DConditionModel", source, "unet", (blueprint or {}).get("unet"))
         vae = load_part("AutoencoderKL", source, "vae", (blueprint or {}).get("vae"))
         self.blueprint = {"unet": config_of(unet), "vae": config_of(vae)}
@@ -122,7 +122,8 @@ class MoEUNetBackbone(Backbone):
         skips = list(started or self.start(encoded))
         usage: list[Usage] = []
         for number, level in enumerate(self.down):
-            for layer in list(level.layers)[0 if number else 1 :]:
+            layers = list(level.layers)
+            for layer in layers[1:] if number == 0 else layers:  # `start` has run the very first
                 skips.append(self._run_layer(layer, skips[-1], remaining, usage))
             if level.resample is not None:
                 skips.append(level.resample(skips[-1]))

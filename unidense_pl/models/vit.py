@@ -1,5 +1,6 @@
 """A timm vision transformer, as it is or as a mixture of experts: the paper's UniDense-ViT."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class ViTBackbone(Backbone):
         self, source: str = DINOV2_SMALL, depths: Sequence[int] = EVEN_DEPTHS, blueprint: dict[str, Any] | None = None
     ) -> None:
         super().__init__()
-        self.arguments = {"source": source, "depths": list(depths)}
+        self.source = source
         if blueprint is None:
             self.vit = _pretrained(source)
             self.blueprint: dict[str, Any] = _describe(self.vit)
@@ -40,7 +41,7 @@ class ViTBackbone(Backbone):
         else:
             self.vit = _create(blueprint["architecture"], pretrained=False, **blueprint["sizes"])
             self.blueprint = blueprint
-        self.taps = sorted({-(-len(self.vit.blocks) * depth // 12) - 1 for depth in depths})
+        self.taps = sorted({math.ceil(len(self.vit.blocks) * depth / 12) - 1 for depth in depths})
         self.widths = [self.vit.embed_dim] * len(self.taps)
         self.stride = self.vit.patch_embed.patch_size[0]
 
@@ -49,7 +50,9 @@ class ViTBackbone(Backbone):
         return (self.to_stride(images) - mean) / deviation
 
     def start(self, encoded: Tensor) -> list[Tensor]:
-        return [self.run(self.vit.blocks[0], self.vit.norm_pre(self.vit._pos_embed(self.vit.patch_embed(encoded))))]
+        patches = self.vit.patch_embed(encoded)
+        tokens = self.vit.norm_pre(self.vit._pos_embed(patches))
+        return [self.run(self.vit.blocks[0], tokens)]
 
     def forward(
         self, encoded: Tensor, routers: Sequence[Router], started: Sequence[Tensor] = ()
@@ -87,7 +90,6 @@ class MoEViTBackbone(ViTBackbone):
         blueprint: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(source, EVEN_DEPTHS, blueprint)
-        self.arguments = {"source": source, "copies": copies, "slices": slices, "grouped": grouped}
         blocks = self.vit.blocks
         for index in range(1, len(blocks), 2):
             blocks[index] = _convert(blocks[index], copies, slices, grouped)
@@ -105,7 +107,8 @@ class _DenseAttention(nn.Module):
         self.heads = layer.num_heads
 
     def forward(self, x: Tensor, **_: Any) -> Tensor:
-        heads = attend(*self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4))
+        queries, keys, values = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        heads = attend(queries, keys, values)
         return self.proj(heads.transpose(1, 2).flatten(2))
 
 
@@ -131,9 +134,9 @@ def _pretrained(source: str) -> Any:
 def _is_plain(block: Any) -> bool:
     if type(block) is not Block or type(block.attn) is not Attention or type(block.mlp) is not Mlp:
         return False
-    return {name.split(".")[0] for name, _ in block.attn.named_parameters()} == {"qkv", "proj"} and all(
-        isinstance(norm, nn.Identity) for norm in (block.attn.q_norm, block.mlp.norm)
-    )
+    layers = {name.split(".")[0] for name, _ in block.attn.named_parameters()}
+    inner_norms = block.attn.q_norm, block.mlp.norm
+    return layers == {"qkv", "proj"} and all(isinstance(norm, nn.Identity) for norm in inner_norms)
 
 
 def _describe(vit: Any) -> dict[str, Any]:

@@ -1,15 +1,22 @@
-"""Scores for a user's task, pooled over all labelled pixels and in the labels' own unit."""
+"""Scoring a user's task with the benchmark's metrics, pooled over all labelled pixels and in the labels' own unit."""
+
+from collections.abc import Iterator
+from statistics import fmean
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding
 from unidense_pl.labels.images import Array, palette_table
 from unidense_pl.labels.support import Support
 from unidense_pl.predictor.scores import Scores
+from unidense_pl.tasks.metrics import AbsoluteError, Angle, ClassIoU, RootMeanSquare, RootMeanSquareAngle
 
 SAME_COLOUR = 8  # how far a lossy format moves the commonest value of an area
 BINARY = [[0], [1]], [[0], [255]]
+BAND_PIXELS = 2**18  # an image is scored in bands of about this many, which bounds the memory
 
 
 class ClassScorer:
@@ -21,7 +28,6 @@ class ClassScorer:
         self.truth = truth
         self.ignored = labelled.ignored
         self.titles = learned.titles
-        self.images = 0
         self.numbers = np.array(_match(learned, truth))
         for index in np.flatnonzero(self.numbers < 0):
             self.numbers[index] = len(self.titles)
@@ -31,102 +37,131 @@ class ClassScorer:
                 f"the labels hold {truth.describe()}, and the task knows none of them: it has {learned.describe()}. "
                 "Save them as the support labels were."
             )
-        self.confusion = np.zeros((len(self.titles),) * 2, np.int64)
+        self.overlap = ClassIoU(len(self.titles))
+        self.images = 0
 
     def expected(self, stored: Array) -> Array:
         """A label as `Predictor.decide` would give it, with NaN where it has none."""
         numbers = self.truth.encode(stored, self.ignored)
-        return np.where(np.isnan(numbers), numbers, self.numbers.astype(np.float32)[np.nan_to_num(numbers).astype(int)])
+        renumbered = self.numbers.astype(np.float32)[np.nan_to_num(numbers).astype(int)]
+        return np.where(np.isnan(numbers), numbers, renumbered)
 
     def errors(self, decided: Array, expected: Array) -> Array:
         return np.where(np.isnan(expected), expected, decided != expected)[..., 0]
 
     def add(self, decided: Array, stored: Array) -> float | None:
         """Returns this image's own error, if it has a labelled pixel."""
-        expected = self.expected(stored)
-        count = len(self.titles)
-        known = ~np.isnan(expected)
-        cells = expected[known].astype(int) * count + decided[known]
-        confusion = np.bincount(cells, minlength=count**2).reshape(count, count)
-        self.confusion = self.confusion + confusion
-        self.images = self.images + 1
-        either = confusion.sum(0) + confusion.sum(1) - confusion.diagonal()
-        return float(1 - (confusion.diagonal()[either > 0] / either[either > 0]).mean()) if known.any() else None
+        own = ClassIoU(len(self.titles))
+        for predicted, labels in _bands(decided, stored):
+            band = _planes(predicted), _planes(self.expected(labels))
+            own.update(*band)
+            self.overlap.update(*band)
+        self.images += 1
+        found, true, predicted_counts = own.counts()
+        if not true.any():
+            return None
+        # A class that is predicted but absent counts here, so that such an image ranks as a bad one.
+        return 1 - float((found / (true + predicted_counts - found)).nanmean())
 
     def scores(self) -> Scores:
-        hits = self.confusion.diagonal()
-        true = self.confusion.sum(1)
-        predicted = self.confusion.sum(0)
-        union = true + predicted - hits
-        rows = {}
-        for n, title in enumerate(self.titles):
-            wholes = {"IoU": union[n] if true[n] else 0, "precision": predicted[n], "recall": true[n]}
-            rows[title] = {name: float(hits[n] / whole) if whole else None for name, whole in wholes.items()}
-            rows[title]["share"] = float(true[n] / true.sum())
-        mean = float((hits[true > 0] / union[true > 0]).mean())
-        return Scores({"mean IoU": mean, "pixel accuracy": float(hits.sum() / true.sum())}, rows, self.images)
+        found, true, predicted = self.overlap.counts()
+        overlaps = self.overlap.compute().view(-1)
+        columns = {"IoU": overlaps, "precision": found / predicted, "recall": found / true, "share": true / true.sum()}
+        rows = {
+            title: {name: None if column[n].isnan() else float(column[n]) for name, column in columns.items()}
+            for n, title in enumerate(self.titles)
+        }
+        overall = {"mean IoU": float(overlaps.nanmean()), "pixel accuracy": float(found.sum() / true.sum())}
+        return Scores(overall, rows, self.images)
 
 
 def _match(learned: ClassEncoding, truth: ClassEncoding) -> list[int]:
     """Each true class's number in the task, or -1: by name, by colour or by id, whichever both sides have."""
     if learned.names and truth.names:
         return [learned.names.index(name) if name in learned.names else -1 for name in truth.names]
-    sides = learned, truth
-    if any(side.palette is None and len(side.codes[0]) == 3 for side in sides) or all(side.palette for side in sides):
-        ours, theirs = (
-            palette_table(side.palette)[np.ravel(side.codes)].astype(int) if side.palette else np.array(side.codes)
-            for side in sides
-        )
+    in_colour = any(side.palette is None and len(side.codes[0]) == 3 for side in (learned, truth))
+    if in_colour or (learned.palette and truth.palette):
+        ours, theirs = _colours(learned), _colours(truth)
     else:
-        ours, theirs = (np.array(side.codes) for side in sides)
+        ours, theirs = np.array(learned.codes), np.array(truth.codes)
     if ours.tolist() in BINARY and theirs.tolist() in BINARY:
         return [0, 1]
     gaps = abs(theirs[:, None] - ours).max(2)
-    spaced = (abs(ours[:, None] - ours).max(2) < 4 * SAME_COLOUR).sum() == len(ours)
-    slack = np.where(spaced & (theirs.max(1) > 4 * SAME_COLOUR), SAME_COLOUR, 0)  # small numbers are ids
+    far_apart = (abs(ours[:, None] - ours).max(2) < 4 * SAME_COLOUR).sum() == len(ours)
+    large = theirs.max(1) > 4 * SAME_COLOUR  # small numbers are ids, which must match exactly
+    slack = np.where(far_apart & large, SAME_COLOUR, 0)
     return np.where(gaps.min(1) <= slack, gaps.argmin(1), -1).tolist()
 
 
+def _colours(encoding: ClassEncoding) -> Array:
+    if encoding.palette:
+        return palette_table(encoding.palette)[np.ravel(encoding.codes)].astype(int)
+    return np.array(encoding.codes)
+
+
 class ValueScorer:
+    """Values are scored channel by channel, and normals as whole vectors."""
+
     def __init__(self, learned: ValueEncoding, truth: ValueEncoding, labelled: Support) -> None:
         if len(truth.low) not in (1, len(learned.low)):
             raise UserError(f"the labels have {len(truth.low)} channels, and the task has {len(learned.low)}.")
         self.learned = learned
         self.truth = truth
         self.ignored = labelled.ignored
-        self.measure = "angle in degrees" if isinstance(learned, NormalEncoding) else "absolute error"
-        self.sums: Array | float = 0
-        self.pixels = self.images = 0
+        self.normals = isinstance(learned, NormalEncoding)
+        self.measure = "angle in degrees" if self.normals else "absolute error"
+        self.mean_metric = Angle if self.normals else AbsoluteError
+        root_metric = RootMeanSquareAngle if self.normals else RootMeanSquare
+        parts = 1 if self.normals else len(learned.low)
+        self.means = [self.mean_metric() for _ in range(parts)]
+        self.roots = [root_metric() for _ in range(parts)]
+        self.images = 0
 
     def expected(self, stored: Array) -> Array:
         return np.where(self.truth.known(stored, self.ignored)[..., None], stored.astype(np.float32), np.nan)
 
     def errors(self, decided: Array, expected: Array) -> Array:
-        return self._differences(decided, expected).mean(2)
+        errors, counted = self.mean_metric().pixels(*self._comparable(decided, expected))
+        return torch.where(counted, errors, torch.nan)[0, 0].numpy()
 
     def add(self, decided: Array, stored: Array) -> float | None:
-        differences = self._differences(decided, self.expected(stored))
-        differences = differences[~np.isnan(differences[..., 0])]
-        self.sums += np.stack([x.sum(0, dtype=float) for x in (differences, differences**2)])
-        self.pixels = self.pixels + len(differences)
-        self.images = self.images + 1
-        return float(differences.mean(dtype=float)) if len(differences) else None
+        own = self.mean_metric()
+        for predicted, labels in _bands(decided, stored):
+            prediction, truth = self._comparable(predicted, self.expected(labels))
+            own.update(prediction, truth)
+            parts = zip(prediction.chunk(len(self.means), 1), truth.chunk(len(self.means), 1), strict=True)
+            for mean, root, part in zip(self.means, self.roots, parts, strict=True):
+                mean.update(*part)
+                root.update(*part)
+        self.images += 1
+        return float(own.compute()) if own.denominator else None
 
     def scores(self) -> Scores:
-        def figures(means: Array) -> dict[str, float]:
-            return {f"mean {self.measure}": float(means[0].mean()), "root mean square": float(means[1].mean() ** 0.5)}
+        def figures(mean: float, root: float) -> dict[str, float]:
+            return {f"mean {self.measure}": mean, "root mean square": root}
 
-        means = np.divide(self.sums, self.pixels)
-        channels = range(means.shape[1]) if means.shape[1] > 1 else ()
-        return Scores(figures(means), {f"channel {n}": {**figures(means[:, n])} for n in channels}, self.images)
+        means = [float(metric.compute()) for metric in self.means]
+        roots = [float(metric.compute()) for metric in self.roots]
+        overall = figures(fmean(means), fmean(root**2 for root in roots) ** 0.5)
+        channels = range(len(means)) if len(means) > 1 else ()
+        return Scores(overall, {f"channel {n}": {**figures(means[n], roots[n])} for n in channels}, self.images)
 
-    def _differences(self, decided: Array, expected: Array) -> Array:
-        if not (isinstance(self.learned, NormalEncoding) and isinstance(self.truth, NormalEncoding)):
-            return abs(decided - expected)
-        ours = self.learned.vectors(decided)
-        theirs = self.truth.vectors(expected)
-        sine = np.linalg.norm(np.cross(ours, theirs), axis=2, keepdims=True)
-        return np.degrees(np.arctan2(sine, (ours * theirs).sum(2, keepdims=True)))
+    def _comparable(self, decided: Array, expected: Array) -> tuple[Tensor, Tensor]:
+        """As the metrics take them: with equally many channels, and normals in [0, 1]."""
+        if self.normals:
+            decided, expected = self.learned.scaled(decided), self.truth.scaled(expected)
+        prediction = _planes(decided)
+        return prediction, _planes(expected).expand_as(prediction)
+
+
+def _bands(decided: Array, stored: Array) -> Iterator[tuple[Array, Array]]:
+    rows = max(1, BAND_PIXELS // stored.shape[1])
+    for top in range(0, len(stored), rows):
+        yield decided[top : top + rows], stored[top : top + rows]
+
+
+def _planes(pixels: Array) -> Tensor:
+    return torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
 
 
 Scorer = ClassScorer | ValueScorer

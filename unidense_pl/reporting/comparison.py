@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from unidense_pl.reporting.results import metric_of
+from unidense_pl.tasks.benchmark import Benchmark
 
 CONFIDENCE = 0.95
+
+Draws = Mapping[str, Sequence[float]]  # for each task, its score in each support draw
 
 
 class Difference(NamedTuple):
@@ -24,23 +26,22 @@ class Difference(NamedTuple):
     def verdict(self) -> str:
         if self.low is None or self.high is None:
             return "unknown"
-        return "better" if self.high < 0 else "worse" if self.low > 0 else "tie"
+        if self.high < 0:
+            return "better"
+        return "worse" if self.low > 0 else "tie"
 
 
-def error_of(task: str, score: float) -> float:
-    return 1 - score if metric_of(task) == "miou" else score
-
-
-def paired(ours: Mapping[str, Sequence[float]], theirs: Mapping[str, Sequence[float]]) -> Difference | None:
+def paired(benchmark: Benchmark, ours: Draws, theirs: Draws) -> Difference | None:
     """The geometric mean over shared tasks of the ratio of errors, paired by support draw.
 
     The tasks are fixed and their draws independent, so the interval is Welch's, from the spread within each task.
     """
+
+    def log_error(task: str, score: float) -> float:
+        return math.log(max(benchmark.task(task).error(score), 1e-9))
+
     logs = [
-        [
-            math.log(max(error_of(task, one), 1e-9) / max(error_of(task, other), 1e-9))
-            for one, other in zip(ours[task], theirs[task], strict=False)
-        ]
+        [log_error(task, one) - log_error(task, other) for one, other in zip(ours[task], theirs[task], strict=False)]
         for task in ours
         if task in theirs
     ]

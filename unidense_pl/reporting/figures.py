@@ -1,6 +1,7 @@
 """Pictures of predictions and of how tasks use experts."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,12 +17,13 @@ EXAMPLES_IN_A_ROW = 3
 
 class Example(NamedTuple):
     title: str
-    panels: list[NDArray[np.float32]]  # image, label and prediction, each [channels, H, W] in [0, 1]
+    panels: list[NDArray[np.float32]]  # image, label and prediction, each [channels, H, W]
+    classes: bool  # whether the last two hold the numbers of classes
 
 
-def examples(title: str, images: Tensor, labels: Tensor, predictions: Tensor) -> list[Example]:
+def examples(title: str, images: Tensor, labels: Tensor, predictions: Tensor, classes: bool = False) -> list[Example]:
     parts = (part[:EXAMPLES_IN_A_ROW].detach().float().cpu().numpy() for part in (images, labels, predictions))
-    return [Example(title, list(panels)) for panels in zip(*parts, strict=True)]
+    return [Example(title, list(panels), classes) for panels in zip(*parts, strict=True)]
 
 
 def prediction_figure(shown: Sequence[Example], caption: str) -> bytes:
@@ -38,22 +40,24 @@ def prediction_figure(shown: Sequence[Example], caption: str) -> bytes:
                 ax.imshow(panels[column])
             if title == titles[0]:
                 ax.set_title(("image", "label", "prediction")[column % 3], fontsize=9)
-        axes[0].set_ylabel(title.replace(": ", "\n"), fontsize=8)
+        axes[0].set_ylabel(as_typed(title).replace(": ", "\n"), fontsize=8)
     return to_png(figure)
 
 
-def expert_figure(frequencies: Mapping[str, Tensor], experts: Sequence[int], caption: str) -> bytes:
+def expert_figure(shares: Mapping[str, Sequence[Sequence[float]]], kinds: Sequence[str], caption: str) -> bytes:
     """The paper's Fig. 4 for every layer: the share of each task's tokens that chose each expert."""
-    table = np.stack([value.numpy() for value in frequencies.values()])
-    layers = np.split(table, np.cumsum(experts)[:-1], axis=1)
-    rows = len(layers) // 2
-    figure = new_figure(10, rows * (0.17 * len(table) + 0.6) + 0.6, caption)
-    axes = figure.subplots(rows, 2, squeeze=False, sharey=True, width_ratios=experts[:2])
-    for index, (ax, layer) in enumerate(zip(axes.flat, layers, strict=True)):
+    layers = [np.array(layer) for layer in zip(*shares.values(), strict=True)]
+    widths = [layer.shape[1] for layer in layers[:2]]
+    rows = math.ceil(len(layers) / len(widths))
+    figure = new_figure(10, rows * (0.17 * len(shares) + 0.6) + 0.6, caption)
+    axes = figure.subplots(rows, len(widths), squeeze=False, sharey=True, width_ratios=widths)
+    for number, (ax, layer, kind) in enumerate(zip(axes.flat, layers, kinds, strict=False), 1):
         picture = ax.imshow(layer, vmin=0, vmax=1, aspect="auto", cmap="viridis")
-        ax.set_title(f"MoE block {index // 2 + 1}, {('attention', 'MLP')[index % 2]}", fontsize=9)
-        ax.set_yticks(range(len(table)), list(frequencies), fontsize=7)
+        ax.set_title(f"MoE layer {number}, {kind}", fontsize=9)
+        ax.set_yticks(range(len(shares)), map(as_typed, shares), fontsize=7)
         ax.set_xticks(range(layer.shape[1]), range(layer.shape[1]), fontsize=6)
+    for spare in axes.flat[len(layers) :]:
+        spare.set_axis_off()
     for ax in axes[-1]:
         ax.set_xlabel("expert", fontsize=8)
     figure.colorbar(picture, ax=axes, label="share of tokens", shrink=min(1, 2 / rows))
@@ -64,6 +68,9 @@ def _colours(example: Example) -> list[NDArray[Any]]:
     from matplotlib import colormaps
 
     image, label, prediction = example.panels
+    if example.classes:
+        palette = colormaps["tab20"].with_extremes(bad="white")
+        return [image.transpose(1, 2, 0), *(palette((panel[0] % 20 + 0.5) / 20) for panel in (label, prediction))]
     if len(label) == 3:
         return [np.nan_to_num(panel, nan=1).transpose(1, 2, 0).clip(0, 1) for panel in example.panels]
     known = label.mean(0)[~np.isnan(label[0])]
@@ -72,11 +79,16 @@ def _colours(example: Example) -> list[NDArray[Any]]:
     return [image.transpose(1, 2, 0), *(colours((panel.mean(0) - low) / (high - low)) for panel in (label, prediction))]
 
 
+def as_typed(name: str) -> str:
+    """matplotlib would read what stands between two dollar signs as a formula."""
+    return name.replace("$", r"\$")
+
+
 def new_figure(width: float, height: float, caption: str) -> "Figure":
     from matplotlib.figure import Figure  # slow to import, and most commands draw nothing
 
     figure = Figure((width, height), layout="constrained")
-    figure.suptitle(caption, fontsize=10)
+    figure.suptitle(as_typed(caption), fontsize=10)
     return figure
 
 

@@ -22,12 +22,14 @@ REPORT = Page("report", "reporting/report.html")
 
 def write_report(runs: Path, out: Path, ablations: Sequence[str]) -> Path:
     """Returns the page. Those of `ablations` that no run has scores for are listed as missing."""
-    if not (names := run_names(runs)):
+    names = run_names(runs)
+    if not names:
         raise UserError(
             f"{runs} holds no runs. Name the folder that has NAME/foldN/STAGE in it, which is often `runs`."
         )
     earlier = (out / PAGE).is_file() and REPORT.wrote(out / PAGE)
-    if not earlier and (taken := [name for name in (PAGE, *TABLES) if (out / name).exists()]):
+    taken = [name for name in (PAGE, *TABLES) if (out / name).exists()]
+    if taken and not earlier:
         raise UserError(f"{out / taken[0]} exists and is not from an earlier report. Choose another folder with --out.")
 
     found = read_results(runs)
@@ -44,20 +46,27 @@ def write_report(runs: Path, out: Path, ablations: Sequence[str]) -> Path:
         out / PAGE,
         missing=missing,
         absent=MISSING,
-        headings=headings(),
         sections=[_section(protocol, found[protocol], tables[protocol], shown[protocol]) for protocol in found],
-        shots={str(protocol): embedded(shots_chart(own), "png") for protocol, own in by_shots.items() if len(own) > 1},
+        shots={
+            str(protocol): embedded(shots_chart(protocol.benchmark, own), "png")
+            for protocol, own in by_shots.items()
+            if len(own) > 1
+        },
     )
-    for name, text in zip(TABLES, (latex(shown), scores_csv(tables), differences_csv(tables)), strict=True):
-        write_bytes(out / name, text.encode(errors="replace"))
+    contents = latex(shown).encode(errors="replace"), scores_csv(tables), differences_csv(tables)
+    for name, content in zip(TABLES, contents, strict=True):
+        write_bytes(out / name, content)
     return out / PAGE
 
 
 def _section(protocol: Protocol, results: list[Result], table: Table, shown: Table) -> dict[str, Any]:
-    section: dict[str, Any] = {"protocol": protocol, "rows": cells(shown)}
+    benchmark = protocol.benchmark
+    section: dict[str, Any] = {"protocol": protocol, "headings": headings(benchmark), "rows": cells(benchmark, shown)}
     if protocol.split == "test":  # the validation split only serves to choose rates
         labels = [label for label in table if label != CONSTANT]
-        section["differences"] = {ours: [paired(table[ours], table[theirs]) for theirs in labels] for ours in labels}
+        section["differences"] = {
+            ours: [paired(benchmark, table[ours], table[theirs]) for theirs in labels] for ours in labels
+        }
         section["pictures"] = list(map(_pictures, results))
     return section
 
@@ -68,6 +77,6 @@ def _pictures(result: Result) -> dict[str, str | None]:
     return {
         "title": f"{result.label}, fold {result.record['fold']}",
         "recipe": ", ".join(f"{key} {value}" for key, value in result.record["recipe"].items()),
-        "routing": embedded(routing_chart(result.base_experts(), new), "png") if new else None,
+        "routing": embedded(routing_chart(result.benchmark, result.base_experts(), new), "png") if new else None,
         "predictions": embedded(predictions.read_bytes(), "png") if predictions.is_file() else None,
     }

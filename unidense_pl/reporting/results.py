@@ -1,24 +1,23 @@
 """The finished tests under a folder of runs, sorted into sets that can be compared."""
 
-import json
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from unidense_pl.checkpoints import FINAL, HEADER, read_checkpoint
-from unidense_pl.errors import UserError
-from unidense_pl.reporting.scores import CONSTANT, SCORES, UNIDENSE, data_note
-from unidense_pl.tasks.taskonomy import CLASSES, TASKS
+from unidense_pl.reporting.scores import CONSTANT, SCORES, UNIDENSE, read_json, read_scores
+from unidense_pl.tasks.benchmark import Benchmark
 
 CHECKPOINT = "checkpoint sha256"
 RATES = ("router_lr", "readout_lr", "rest_scale")
 FOR_EACH_FOLD = {CHECKPOINT, "data.fold", "model.fold", *(f"model.recipe.{rate}" for rate in RATES)}
 
 Experts = dict[str, list[list[float]]]  # for each task and layer, the share of tokens that chose each expert
-Table = dict[str, dict[str, list[float]]]  # for each method and task, the benchmark's score in each support draw
+Table = dict[str, dict[str, list[float]]]  # for each method and task, its first metric in each support draw
 
 
 class Protocol(NamedTuple):
@@ -32,6 +31,7 @@ class Protocol(NamedTuple):
     max_queries: int
     seed: int
     checksums: tuple[int, ...]
+    benchmark: Benchmark
 
     def __str__(self) -> str:
         parts = [
@@ -42,7 +42,8 @@ class Protocol(NamedTuple):
         ]
         parts += [f"{self.shots} shots"] if self.shots else []
         parts += [f"classes: {', '.join(self.classes)}"] if self.classes else []
-        return "; ".join([*parts, *([f"at most {self.max_queries} queries"] if self.max_queries else [])])
+        parts += [f"at most {self.max_queries} queries"] if self.max_queries else []
+        return "; ".join(parts)
 
 
 @dataclass
@@ -55,20 +56,26 @@ class Result:
     def name(self) -> str:
         return self.folder.parents[2].name
 
+    @cached_property
+    def benchmark(self) -> Benchmark:
+        return Benchmark.from_record(self.record["benchmark"])
+
     @property
     def protocol(self) -> Protocol:
         record = self.record
         settings = self.record["settings"]
-        classes = set(settings["data.classes"] or CLASSES)
+        every_class = set(self.benchmark.class_names())
+        classes = set(settings["data.classes"] or every_class)
         return Protocol(
             record["split"],
             record["data"],
             record["shots"],
             record["size"],
-            () if classes == set(CLASSES) else tuple(sorted(classes)),
+            () if classes == every_class else tuple(sorted(classes)),
             settings["data.max_queries"] or 0,
             record["seed"],
             tuple(settings["data checksums"]),
+            self.benchmark,
         )
 
     def new_experts(self) -> Experts:
@@ -86,18 +93,11 @@ class Result:
 
 
 def _experts(path: Path) -> Experts:
-    return _read(path) if path.is_file() else {}
-
-
-def _read(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged. Delete its folder, and run that test again.") from error
+    return read_json(path) if path.is_file() else {}
 
 
 def run_names(runs: Path) -> list[str]:
-    return sorted({path.relative_to(runs).parts[0] for path in runs.glob("*/fold[1-5]/**/config.yaml")})
+    return sorted({path.relative_to(runs).parts[0] for path in runs.glob("*/fold[1-9]*/**/config.yaml")})
 
 
 def _differing(results: list[Result]) -> set[str]:
@@ -109,11 +109,11 @@ def read_results(runs: Path) -> dict[Protocol, list[Result]]:
     """The fullest test table first. Where a run was tested in several ways, each label says what differs."""
     found = defaultdict(list)
     rivals = defaultdict(list)
-    for path in sorted(runs.glob(f"*/fold[1-5]/test/*/{SCORES}")):
-        record = _read(path)
+    for path in sorted(runs.glob(f"*/fold[1-9]*/test/*/{SCORES}")):
+        record = read_scores(path.parent)
         result = Result(path.parent, record, path.parents[3].name)
-        if record["trained_on_rendered"] != (record["data"] == data_note(True)):
-            result.label += f", trained on {data_note(record['trained_on_rendered'])}"
+        if record["trained_on"] != record["data"]:
+            result.label += f", trained on {record['trained_on']}"
         found[result.protocol].append(result)
         rivals[result.protocol, result.name].append(result)
     for results in rivals.values():
@@ -121,13 +121,11 @@ def read_results(runs: Path) -> dict[Protocol, list[Result]]:
         for fold in {result.record["fold"] for result in results}:
             keys |= _differing([result for result in results if result.record["fold"] == fold])
         for result, key in product(results, sorted(keys)):
-            if key in (settings := result.record["settings"]):
+            settings = result.record["settings"]
+            if key in settings:
                 result.label += f", {key.split('.')[-1]} {str(settings[key])[:12]}"
-    return dict(sorted(found.items(), key=lambda item: (item[0].split, -len(item[1]), item[0])))
-
-
-def metric_of(task: str) -> str:
-    return next(iter(TASKS[task].metrics))
+    order = sorted(found, key=lambda protocol: (protocol.split != "test", -len(found[protocol]), protocol[:-1]))
+    return {protocol: found[protocol] for protocol in order}
 
 
 def table_of(results: list[Result]) -> Table:
@@ -135,6 +133,6 @@ def table_of(results: list[Result]) -> Table:
     for result in results:
         for row in result.record["summary"]:
             label = {UNIDENSE: result.label, CONSTANT: CONSTANT}.get(row["method"], f"{result.label}, {row['method']}")
-            if row["metric"] == metric_of(row["task"]):
+            if row["metric"] == result.benchmark.task(row["task"]).metrics[0]:
                 table[label][row["task"]] = max(row["draws"], table[label].get(row["task"], []), key=len)
     return dict(sorted(table.items(), key=lambda item: item[0] == CONSTANT))

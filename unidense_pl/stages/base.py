@@ -1,20 +1,35 @@
 """What UniDense's three stages share: their data, their network, and the checkpoint that each takes over."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from unidense_pl.adaptation.loop import precast
 from unidense_pl.checkpoints import Checkpoint
-from unidense_pl.data.datamodule import TaskonomyDataModule
+from unidense_pl.data.datamodule import BenchmarkDataModule
+from unidense_pl.data.episodes import Episode
 from unidense_pl.errors import UserError
 from unidense_pl.models.network import UniDense
 from unidense_pl.moe.router import Usage
-from unidense_pl.reporting.scores import data_note
-from unidense_pl.tasks.taskonomy import base_tasks, novel_tasks
+from unidense_pl.reporting.figures import examples
+from unidense_pl.tasks.benchmark import Benchmark, BenchmarkTask
+from unidense_pl.tasks.task import Classes
 from unidense_pl.training.ddp import RankedModule
 from unidense_pl.training.step import TrainingModule
+
+
+@dataclass(frozen=True)
+class History:
+    """What some weights were trained on."""
+
+    tasks: Sequence[str] = ()
+    data: Sequence[str] = ()
+    rendered: bool = False
+    source: str = ""  # their checkpoint
+    fold: int = 0
 
 
 class Stage(RankedModule):
@@ -25,16 +40,36 @@ class Stage(RankedModule):
     def __init__(self, fold: int) -> None:
         super().__init__()
         self.fold = fold
-        self.rendered = False  # whether an earlier stage was trained on rendered rooms
+        self.benchmark: Benchmark | None = None
+        self.history = History()  # what the earlier stages were trained on
         self._frozen: list[UniDense] = []  # in a list, which keeps it out of checkpoints
 
     @property
-    def data(self) -> TaskonomyDataModule:
+    def data(self) -> BenchmarkDataModule:
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
     @property
     def note(self) -> str:
-        return data_note(self.data.rendered)
+        return self.data.note
+
+    def take_tasks(self, benchmark: Benchmark) -> None:
+        """Learn the tasks and folds. `setup` does this with the data's, unless the caller has."""
+        history = self.history
+        if seen := [name for name in benchmark.held_out(self.fold) if name in history.tasks]:
+            raise UserError(
+                f"{history.source} belongs to fold {history.fold} and was trained on {' and '.join(seen)}, which fold "
+                f"{self.fold} holds out for testing. Pass --fold {history.fold}, or a checkpoint of fold {self.fold}."
+            )
+        self.benchmark = benchmark
+
+    def setup(self, stage: str) -> None:
+        if self.benchmark is None:
+            self.take_tasks(self.data.benchmark)
+        super().setup(stage)
+
+    def task_of(self, episode: Episode[Any]) -> BenchmarkTask:
+        assert self.benchmark is not None
+        return self.benchmark.task(episode.task).only(episode.class_name)
 
     def frozen(self) -> UniDense:
         """The network in the precision of the step, cast once for all episodes, if the stage never changes it."""
@@ -51,19 +86,17 @@ class Stage(RankedModule):
         return cls.follows
 
     def inherit(self, path: str, **arguments: Any) -> Checkpoint:
-        """Take the network from the stage before, unless it has seen this fold's test tasks."""
+        """Take the network from the stage before."""
         stage = self.starts_from(arguments)
         assert stage is not None
         checkpoint = Checkpoint.open(path, stage)
         header = checkpoint.header
-        if seen := [task.name for task in novel_tasks(self.fold) if task.name in header["base_tasks"]]:
-            raise UserError(
-                f"{path} belongs to fold {header['fold']} and was trained on {' and '.join(seen)}, which fold "
-                f"{self.fold} holds out for testing. Pass --fold {header['fold']}, or a checkpoint of fold {self.fold}."
-            )
         self.network = checkpoint.network()
-        self.rendered = header["rendered"]
+        self.history = History(header["base_tasks"], header["trained_on"], header["rendered"], path, header["fold"])
         return checkpoint
+
+    def show(self, title: str, task: BenchmarkTask, images: Tensor, labels: Tensor, predictions: Tensor) -> None:
+        self.examples[title] = examples(title, images, labels, predictions, isinstance(task.kind, Classes))
 
     def tally_usage(self, task: str, usage: Sequence[Usage], images: int) -> None:
         self.tally(f"experts/{task}", torch.cat([layer.frequency for layer in usage]) * images, images)
@@ -74,13 +107,15 @@ class TrainingStage(Stage, TrainingModule):
         return self.data.steps_per_epoch(self.episodic)
 
     def header(self) -> dict[str, Any]:
+        tasks = [task.name for task in self.data.benchmark.base_tasks(self.fold)]
         return {
             "stage": self.stage,
             "fold": self.fold,
-            "base_tasks": [task.name for task in base_tasks(self.fold)],
+            "base_tasks": list(dict.fromkeys([*self.history.tasks, *tasks])),
+            "trained_on": list(dict.fromkeys([*self.history.data, self.data.note])),
             "architecture": self.network.architecture(),
             "size": self.data.size,
-            "rendered": self.rendered or self.data.rendered,
+            "rendered": self.history.rendered or self.data.rendered,
             "step": self.global_step,
             "steps": self.trainer.max_steps,
         }

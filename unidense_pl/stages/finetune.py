@@ -11,9 +11,9 @@ from unidense_pl.data.episodes import Episode
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
 from unidense_pl.moe.router import Usage
-from unidense_pl.reporting.figures import examples
-from unidense_pl.reporting.scores import CONSTANT, NO_CHECKPOINT, UNIDENSE
+from unidense_pl.reporting.scores import CONSTANT, NO_CHECKPOINT, UNIDENSE, summarise
 from unidense_pl.stages.base import Stage
+from unidense_pl.stages.episode_scores import EpisodeScores
 
 Method = Callable[[Tensor], tuple[Tensor, list[Usage]]]  # from images to decoded predictions
 
@@ -23,7 +23,7 @@ class RouterFinetuneModule(Stage):
 
     Args:
         checkpoint: A stage 2 checkpoint, or for other `routers` one of stage 1.
-        fold: 1 to 5, as in the earlier stages.
+        fold: The benchmark's fold, as in the earlier stages.
         recipe: How each task is learned.
         routers: Where they start: stage 2's meta-routers, the mean of the base tasks' routers, or at random.
         compare_without_checkpoint: Also score the same recipe on the pretrained backbone as it was before stage 1.
@@ -54,6 +54,7 @@ class RouterFinetuneModule(Stage):
         for network in filter(None, (self.network, self.untrained)):
             network.recompute_activations(recompute)
         self.results: list[dict[str, Any]] = []
+        self._scored: list[EpisodeScores] = []
         self._methods: dict[str, Method] = {}
 
     @classmethod
@@ -61,7 +62,7 @@ class RouterFinetuneModule(Stage):
         return "meta" if arguments["routers"] == "meta" else "pretrain"
 
     def on_test_epoch_start(self) -> None:
-        self.results = []
+        self._scored = []
 
     def test_step(self, batch: list[Episode[Views]]) -> None:
         for episode in batch:
@@ -72,32 +73,30 @@ class RouterFinetuneModule(Stage):
 
     def on_test_epoch_end(self) -> None:
         self._methods = {}
-        for result in self.results:
-            result["scores"] = {
-                method: {name: float(metric.compute()) for name, metric in metrics.items()}
-                for method, metrics in result["scores"].items()
-            }
-        order = [(episode.task, episode.class_name, episode.number) for episode in self.data.test_episodes()]
-        self.results = sorted(
-            (result for rank in self.gather(self.results) for result in rank),
-            key=lambda result: order.index((result["task"], result["class"], result["draw"])),
-        )
+        episodes = self.data.test_episodes()
+        places = {(episode.task, episode.class_name, episode.number): n for n, episode in enumerate(episodes)}
+        own = {places[scored.identity]: scored.rows() for scored in self._scored}
+        everyone = {place: rows for rank in self.gather(own) for place, rows in rank.items()}
+        self.results = [row for place in sorted(everyone) for row in everyone[place]]
+        for row in summarise(self.results):
+            self.log(f"test/{row['task']}/{row['metric']}/{row['method']}", row["mean"])
         self.frequencies = {name.removeprefix("experts/"): value for name, value in self.means().items()}
         self.shown = self.gather_examples()
 
     def _learn(self, episode: Episode[Views], support: Views) -> None:
-        task = episode.benchmark.task
+        task = self.task_of(episode)
         images = support.images()
-        labels = support.labels(episode.benchmark)
+        labels = support.labels(task)
 
         def adapted(network: UniDense, meta: MetaRouters | None) -> Method:
+            seed = episode.number
             model = learn_task(
-                network, meta, task, images, labels, self.recipe, episode.number, self.data.micro_batch
+                network, meta, task.kind, images, labels, self.recipe, seed, self.data.micro_batch
             ).model()
 
             def predict(queries: Tensor) -> tuple[Tensor, list[Usage]]:
                 output, usage = model(model.network.encode(queries))
-                return task.decode(output), usage
+                return task.kind.decode(output), usage
 
             return predict
 
@@ -105,31 +104,18 @@ class RouterFinetuneModule(Stage):
         self._methods[UNIDENSE] = adapted(self.network if self.recipe.rest_scale else self.frozen(), self.meta)
         if self.untrained is not None:
             self._methods[NO_CHECKPOINT] = adapted(self.untrained, None)
-        constant = task.constant(labels)
+        constant = task.kind.constant(labels)
         self._methods[CONSTANT] = lambda queries: (constant.expand(len(queries), -1, *queries.shape[-2:]), [])
-
-        metrics = episode.benchmark.metrics
-        self.results.append(
-            {
-                "task": episode.task,
-                "class": episode.class_name,
-                "draw": episode.number,
-                "support": support.keys,
-                "queries": 0,
-                "scores": {m: {name: new().to(self.device) for name, new in metrics.items()} for m in self._methods},
-            }
-        )
+        self._scored.append(EpisodeScores(task, episode, support.keys, list(self._methods), self.device))
 
     def _score(self, episode: Episode[Views], query: Views) -> None:
-        result = self.results[-1]
+        task = self.task_of(episode)
         images = query.images()
-        labels = query.labels(episode.benchmark)
-        result["queries"] += len(labels)
+        predictions = {}
         for method, predict in self._methods.items():
-            prediction, usage = predict(images)
-            for metric in result["scores"][method].values():
-                metric.update(prediction, labels)
+            predictions[method], usage = predict(images)
             if method == UNIDENSE:
-                self.tally_usage(episode.title, usage, len(labels))
-                if episode.number == 0 and episode.title not in self.examples:
-                    self.examples[episode.title] = examples(episode.title, images, labels, prediction)
+                self.tally_usage(episode.title, usage, len(images))
+        self._scored[-1].add(predictions, task.truth(query.files))
+        if episode.number == 0 and episode.title not in self.examples:
+            self.show(episode.title, task, images, query.labels(task), predictions[UNIDENSE])

@@ -12,7 +12,6 @@ from unidense_pl.data.batches import Views
 from unidense_pl.data.episodes import Episode
 from unidense_pl.errors import UserError
 from unidense_pl.moe.router import Usage
-from unidense_pl.reporting.figures import examples
 from unidense_pl.stages.base import TrainingStage
 
 
@@ -21,7 +20,7 @@ class MetaRouterModule(TrainingStage):
 
     Args:
         checkpoint: A stage 1 checkpoint.
-        fold: 1 to 5, as in stage 1.
+        fold: The benchmark's fold, as in stage 1.
         lr: Adam's rate for the outer loop.
         recipe: The inner loop.
         conditioned: Whether the routers see a task embedding.
@@ -53,11 +52,11 @@ class MetaRouterModule(TrainingStage):
     def forward(self, episode: Episode[Views]) -> tuple[Tensor, list[Usage]]:
         """The output for the queries, after adapting to the support, with the first-order path back to `meta`."""
         assert episode.support is not None and episode.query is not None
-        task = episode.benchmark.task
+        task = self.task_of(episode)
         images = episode.support.images()
-        labels = episode.support.labels(episode.benchmark)
+        labels = episode.support.labels(task)
         adapted = learn_task(
-            self.frozen(), self.meta, task, images, labels, self.recipe, episode.number, self.data.micro_batch
+            self.frozen(), self.meta, task.kind, images, labels, self.recipe, episode.number, self.data.micro_batch
         )
         torch.clear_autocast_cache()  # casts made without gradients must not serve the query
 
@@ -67,7 +66,8 @@ class MetaRouterModule(TrainingStage):
             for name, start in self.meta.routers.named_parameters("routers")
         }
         conditioning: dict[str, Tensor] = dict(self.meta.projections.named_parameters("projections"))
-        if (embedding := embed(self.meta, task, images, labels, self.recipe.batch_size)) is not None:
+        embedding = embed(self.meta, task.kind, images, labels, self.recipe.batch_size)
+        if embedding is not None:
             conditioning["embedding"] = embedding
         model = bind(adapted.start, adapted.tuned | routers | conditioning)
         return model(model.network.encode(episode.query.images()))
@@ -76,7 +76,9 @@ class MetaRouterModule(TrainingStage):
         total = torch.zeros((), device=self.device)
         for episode in batch:
             assert episode.query is not None
-            loss = episode.benchmark.task.loss(self(episode)[0], episode.query.labels(episode.benchmark))
+            task = self.task_of(episode)
+            output, _ = self(episode)
+            loss = task.kind.loss(output, episode.query.labels(task))
             share = loss.mean() / self.data.episodes_per_update
             self.accumulate(share, last=episode is batch[-1])
             total += share.detach()
@@ -85,14 +87,13 @@ class MetaRouterModule(TrainingStage):
     def validation_step(self, batch: list[Episode[Views]]) -> None:
         for episode in batch:
             assert episode.query is not None
-            task = episode.benchmark.task
-            labels = episode.query.labels(episode.benchmark)
+            task = self.task_of(episode)
+            labels = episode.query.labels(task)
             output, usage = self(episode)
-            self.tally(f"loss/{episode.task}", task.loss(output, labels).mean(), 1)
+            self.tally(f"loss/{episode.task}", task.kind.loss(output, labels).mean(), 1)
             self.tally_usage(episode.task, usage, len(labels))
-            self.examples.setdefault(
-                episode.task, examples(episode.title, episode.query.images(), labels, task.decode(output))
-            )
+            if episode.title not in self.examples:
+                self.show(episode.title, task, episode.query.images(), labels, task.kind.decode(output))
 
     def header(self) -> dict[str, Any]:
         return super().header() | {"recipe": asdict(self.recipe)}

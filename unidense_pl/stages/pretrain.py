@@ -1,22 +1,31 @@
 """Stage 1: multi-task pre-training of the backbone, with routers and a readout for each base task."""
 
-from collections.abc import Callable, Sequence
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from unidense_pl.checkpoints import task_key
 from unidense_pl.data.batches import Views
+from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.heads import Head
 from unidense_pl.models.network import Inputs, UniDense
 from unidense_pl.moe.experts import GroupedLinear
 from unidense_pl.moe.information import RunningInformation
 from unidense_pl.moe.router import RouterSet, Usage, side_by_side
-from unidense_pl.reporting.figures import examples
 from unidense_pl.stages.base import TrainingStage
-from unidense_pl.tasks.taskonomy import BenchmarkTask, base_tasks
+from unidense_pl.tasks.benchmark import Benchmark, BenchmarkTask
 from unidense_pl.training.step import touch
+
+
+class _Pass(NamedTuple):
+    tasks: slice
+    inputs: dict[int, Inputs]  # for each set of images
+    labels: list[Tensor]  # for each of the tasks
+    last: bool  # of its step
 
 
 class MultiTaskPretrainModule(TrainingStage):
@@ -25,7 +34,7 @@ class MultiTaskPretrainModule(TrainingStage):
     Args:
         backbone: The pretrained backbone, converted to experts.
         head: Builds the head for it.
-        fold: 1 to 5. The other folds' eight tasks are trained.
+        fold: The benchmark's fold. All tasks that it does not hold out are trained.
         lr: AdamW's peak rate.
         backbone_lr: A peak rate for the pretrained weights alone. By default, `lr`.
         expert_lr: A peak rate for the experts among them. By default, `backbone_lr`.
@@ -58,84 +67,109 @@ class MultiTaskPretrainModule(TrainingStage):
         recompute: bool = False,
     ) -> None:
         super().__init__(fold)
+        if not backbone.gates:
+            raise UserError(f"{type(backbone).__name__} has no MoE layer, so there would be no routers to learn.")
+        self.lr = lr
         self.warmup = warmup
         self.weight_decay = weight_decay
         self.information_weight = information_weight
-        self.tasks = base_tasks(fold)
+        self.load_balancing = load_balancing
+        self.router_noise = router_noise
         self.network = UniDense(backbone, head(backbone))
         self.network.recompute_activations(recompute)
-        self.routers = nn.ModuleDict({task.name: RouterSet(backbone.gates, router_noise) for task in self.tasks})
-        self.readouts = nn.ModuleDict({task.name: self.network.head.readout(task.task.channels) for task in self.tasks})
+        self.network.architecture()  # raises now if a checkpoint could not hold it
         experts = {f"{name}.": expert_lr for name, layer in self.named_modules() if isinstance(layer, GroupedLinear)}
-        self.lr = lr
         self.own_rates = experts | {"network.backbone.": backbone_lr, "routers.": router_lr}
+
+    def take_tasks(self, benchmark: Benchmark) -> None:
+        """Each base task gets its routers, its readout and its weight in the loss."""
+        super().take_tasks(benchmark)
+        self.tasks = sorted(benchmark.base_tasks(self.fold), key=lambda task: task.image_set)
+        gates = self.network.backbone.gates
+        head = self.network.head
+        self.routers = nn.ModuleDict({task_key(task.name): RouterSet(gates, self.router_noise) for task in self.tasks})
+        self.readouts = nn.ModuleDict({task_key(task.name): head.readout(task.kind.channels) for task in self.tasks})
         self.balance = nn.Parameter(torch.ones(len(self.tasks)))
-        self.information = RunningInformation(backbone.gates, len(self.tasks), load_balancing=load_balancing)
+        self.information = RunningInformation(gates, len(self.tasks), load_balancing=self.load_balancing)
 
     def forward(self, inputs: Inputs, task: str) -> tuple[Tensor, list[Usage]]:
-        features, usage = self.network(inputs, self.routers[task]())
-        return self.readouts[task](features), usage
+        features, usage = self.network(inputs, self.routers[task_key(task)]())
+        return self.readouts[task_key(task)](features), usage
 
     def training_step(self, batch: list[Views]) -> None:
+        """`batch` has equally many views of each set of images."""
         self.seed_step(self.data.seed)
         losses = torch.zeros_like(self.balance)
         probability = torch.zeros_like(self.information.probability)
-        for views in batch:
-            inputs = self.network.encode(views.images())
-            labels = [views.labels(task) for task in self.tasks]
-            passes = self._passes(len(views.keys))
-            for rows, tasks in passes:
-                outputs, usage = self._together(inputs.take(rows), self.tasks[tasks])
-                parts = zip(self.tasks[tasks], outputs, labels[tasks], strict=True)
-                loss = torch.stack([task.task.loss(output, truth[rows]).mean() for task, output, truth in parts])
-                used = self.information.flatten(usage)
-                share = len(outputs[0]) / self.data.batch_size
-                objective = self._balanced(loss, self.balance[tasks]).sum()
-                objective = objective - self.information_weight * self.information.surrogate(tasks, used)
-                last = views is batch[-1] and (rows, tasks) == passes[-1]
-                self.accumulate(share * objective + (touch(self.routers, self.readouts) if last else 0), last)
-                losses[tasks] += share * loss.detach()
-                probability[tasks] += share * used.detach()
+        for tasks, inputs, labels, last in self._passes(batch):
+            loss, used = self._side_by_side(self.tasks[tasks], inputs, labels)
+            share = len(labels[0]) / self.data.batch_size
+            reward = self.information.surrogate(tasks, used)
+            objective = self._balanced(loss, self.balance[tasks]).sum() - self.information_weight * reward
+            self.accumulate(share * objective + (touch(self.routers, self.readouts) if last else 0), last)
+            losses[tasks] += share * loss.detach()
+            probability[tasks] += share * used.detach()
 
         losses = self.total(losses)
         self.information.update(self.total(probability))
         information = self.information.value()
-        reward = self.information.reward() if self.information.load_balancing else information
-        self.finish_step(
-            self._balanced(losses, self.balance).sum() - self.information_weight * reward,
-            self.rate_scale(self.warmup),
-            mutual_information=information,
-            **{f"loss/{task.name}": loss for task, loss in zip(self.tasks, losses, strict=True)},
-            **{f"weight/{task.name}": 0.5 / s**2 for task, s in zip(self.tasks, self.balance, strict=True)},
-        )
+        reward = self.information.reward() if self.load_balancing else information
+        report = {"mutual_information": information}
+        report |= {f"loss/{task.name}": loss for task, loss in zip(self.tasks, losses, strict=True)}
+        report |= {f"weight/{task.name}": 0.5 / s**2 for task, s in zip(self.tasks, self.balance, strict=True)}
+        objective = self._balanced(losses, self.balance).sum() - self.information_weight * reward
+        self.finish_step(objective, self.rate_scale(self.warmup), report)
 
     def validation_step(self, batch: list[Views]) -> None:
         for views in batch:
             inputs = self.network.start(self.network.encode(views.images()))
-            for task in self.tasks:
+            for task in (task for task in self.tasks if task.image_set == views.image_set):
                 output, usage = self(inputs, task.name)
                 labels = views.labels(task)
-                self.tally(f"loss/{task.name}", task.task.loss(output, labels).sum(), len(labels))
+                self.tally(f"loss/{task.name}", task.kind.loss(output, labels).sum(), len(labels))
                 self.tally_usage(task.name, usage, len(labels))
                 if task.name not in self.examples:
-                    self.examples[task.name] = examples(task.name, inputs.images, labels, task.task.decode(output))
+                    self.show(task.name, task, inputs.images, labels, task.kind.decode(output))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.adamw(self.lr, self.own_rates, self.weight_decay)
 
-    def _passes(self, images: int) -> list[tuple[slice, slice]]:
+    def _passes(self, batch: list[Views]) -> Iterator[_Pass]:
         """Runs of images and of tasks, with as many tasks side by side as a micro-batch holds."""
-        tasks = min(len(self.tasks), self.data.micro_batch)
-        rows = self.data.micro_batch // tasks
-        corners = product(range(0, images, rows), range(0, len(self.tasks), tasks))
-        return [(slice(row, row + rows), slice(task, task + tasks)) for row, task in corners]
+        most = self.data.micro_batch
+        task_runs = _runs(len(self.tasks), most)
+        images_in_a_pass = max(1, most // len(self.tasks))
+        chunks = _runs(len(batch[0].keys), most)
+        for chunk in chunks:
+            views = {own.image_set: own.take(chunk) for own in batch}
+            inputs = {number: self.network.encode(own.images()) for number, own in views.items()}
+            labels = [views[task.image_set].labels(task) for task in self.tasks]
+            passes = list(product(_runs(len(labels[0]), images_in_a_pass), task_runs))
+            for rows, tasks in passes:
+                last = chunk == chunks[-1] and (rows, tasks) == passes[-1]
+                taken = {number: own.take(rows) for number, own in inputs.items()}
+                yield _Pass(tasks, taken, [truth[rows] for truth in labels[tasks]], last)
 
-    def _together(self, inputs: Inputs, tasks: Sequence[BenchmarkTask]) -> tuple[list[Tensor], list[Usage]]:
-        """One pass reads each weight and adds to its gradient once for all tasks, and shares the backbone's start."""
-        routers = side_by_side([self.routers[task.name]() for task in tasks])
-        features, usage = self.network(self.network.start(inputs).repeat(len(tasks)), routers)
-        return [self.readouts[t.name](own) for t, own in zip(tasks, features.chunk(len(tasks)), strict=True)], usage
+    def _side_by_side(
+        self, tasks: Sequence[BenchmarkTask], inputs: dict[int, Inputs], labels: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Each task's loss and use of experts, from one pass, which reads each weight once for all of them."""
+        started = []
+        for number, sharing in groupby(tasks, lambda task: task.image_set):
+            # Tasks on the same images also share the layers before the first router.
+            started += [self.network.start(inputs[number])] * len(list(sharing))
+        routers = side_by_side([self.routers[task_key(task.name)]() for task in tasks])
+        features, usage = self.network(Inputs.joined(started), routers)
+        losses = []
+        for task, own, truth in zip(tasks, features.chunk(len(tasks)), labels, strict=True):
+            output = self.readouts[task_key(task.name)](own)
+            losses.append(task.kind.loss(output, truth).mean())
+        return torch.stack(losses), self.information.flatten(usage)
 
     @staticmethod
     def _balanced(loss: Tensor, scale: Tensor) -> Tensor:
         return loss / (2 * scale**2) + torch.log1p(scale**2)
+
+
+def _runs(count: int, length: int) -> list[slice]:
+    return [slice(start, start + length) for start in range(0, count, length)]

@@ -1,1 +1,1 @@
-"""What a dense task is, and the ten of the Taskonomy benchmark."""
+"""What a dense task is, how it is scored, and benchmarks of such tasks, of which Taskonomy is one."""

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import Metric
 
-from unidense_pl.tasks.task import labelled
+from unidense_pl.tasks.benchmark import MEAN_IOU
+from unidense_pl.tasks.task import Classes, Task, labelled
 
 
 class PixelRatio(Metric):
@@ -25,8 +26,12 @@ class PixelRatio(Metric):
         """What each pixel adds to the two sums."""
         raise NotImplementedError
 
+    def pixels(self, prediction: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """`terms` for labels with NaN."""
+        return self.terms(prediction.float(), labels.nan_to_num(), labelled(labels))
+
     def update(self, prediction: Tensor, labels: Tensor) -> None:
-        numerator, denominator = self.terms(prediction.float(), labels.nan_to_num(), labelled(labels))
+        numerator, denominator = self.pixels(prediction, labels)
         self.numerator += numerator.sum(dtype=torch.float64)
         self.denominator += denominator.sum(dtype=torch.float64)
 
@@ -46,6 +51,13 @@ class BenchmarkError(PixelRatio):
 
     def terms(self, prediction: Tensor, labels: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         return (prediction - labels).abs().mean(1, keepdim=True) * valid, torch.ones_like(valid)
+
+
+class AbsoluteError(PixelRatio):
+    """The mean over labelled pixels."""
+
+    def terms(self, prediction: Tensor, labels: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+        return (prediction - labels).abs().mean(1, keepdim=True) * valid, valid
 
 
 class RootMeanSquare(PixelRatio):
@@ -73,6 +85,56 @@ class Angle(PixelRatio):
         labels = 2 * labels - 1
         valid = valid & (labels.square().sum(1, keepdim=True) > 0.25)
         return _degrees(prediction, labels) * valid, valid
+
+
+class RootMeanSquareAngle(Angle):
+    def terms(self, prediction: Tensor, labels: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+        degrees, valid = super().terms(prediction, labels, valid)
+        return degrees.square(), valid
+
+    def compute(self) -> Tensor:
+        return super().compute().sqrt()
+
+
+class ClassIoU(Metric):
+    """For labels that hold the numbers of classes: each one's IoU, or NaN if no label shows it."""
+
+    full_state_update = False
+    higher_is_better = True
+    confusion: Tensor  # [true class, predicted class]
+
+    def __init__(self, classes: int) -> None:
+        super().__init__(sync_on_compute=False)
+        self.add_state("confusion", torch.zeros(classes, classes, dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, prediction: Tensor, labels: Tensor) -> None:
+        valid = labelled(labels)
+        cells = labels[valid].long() * len(self.confusion) + prediction[valid].long()
+        self.confusion += cells.bincount(minlength=self.confusion.numel()).view_as(self.confusion)
+
+    def counts(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For each class, the pixels that are found, that have it as their label, and that have it predicted."""
+        confusion = self.confusion.double()
+        return confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+
+    def compute(self) -> Tensor:
+        found, true, predicted = self.counts()
+        return torch.where(true > 0, found / (true + predicted - found), torch.nan)
+
+
+METRICS: dict[str, type[PixelRatio]] = {
+    MEAN_IOU: IoU,
+    "mae": AbsoluteError,
+    "true_rmse": RootMeanSquare,
+    "true_angle": Angle,
+    "benchmark_rmse": BenchmarkError,
+    "benchmark_merr": BenchmarkAngle,
+}
+
+
+def new_metric(name: str, task: Task) -> Metric:
+    """The metric that a benchmark calls `name`."""
+    return ClassIoU(task.channels) if isinstance(task, Classes) else METRICS[name]()
 
 
 def _degrees(first: Tensor, second: Tensor) -> Tensor:

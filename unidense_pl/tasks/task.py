@@ -4,7 +4,7 @@ Shapes: B images, C output channels. Labels are floats of [B, channels, H, W], w
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ def labelled(labels: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Task(ABC):
     channels: int
+    flippable: bool = field(default=True, kw_only=True)  # False if what a mirror does to the labels is unknown
 
     @abstractmethod
     def pixel_loss(self, output: Tensor, labels: Tensor) -> Tensor:
@@ -66,7 +67,8 @@ class Values(Task):
         return output.clamp(self.low, self.high)
 
     def constant(self, labels: Tensor) -> Tensor:
-        return labels.transpose(0, 1).flatten(1).nanmedian(1).values.nan_to_num()[:, None, None]
+        by_channel = labels.transpose(0, 1).flatten(1)
+        return by_channel.nanmedian(1).values.nan_to_num()[:, None, None]
 
     def mirrored(self, labels: Tensor, flipped: Tensor) -> Tensor:
         if not self.odd_channels:
@@ -105,11 +107,14 @@ class Classes(Task):
         return output.max(1, keepdim=True).indices.float()
 
     def constant(self, labels: Tensor) -> Tensor:
-        return labels[labelled(labels)].long().bincount().argmax().float().view(1, 1, 1)
+        counts = labels[labelled(labels)].long().bincount(minlength=1)
+        return counts.argmax().float().view(1, 1, 1)
 
     def targets(self, labels: Tensor) -> Tensor:
         return (labels == torch.arange(self.channels, device=labels.device)[:, None, None]).float()
 
     def pixel_weights(self, labels: Tensor) -> Tensor:
         valid = super().pixel_weights(labels)
-        return valid if self.weights is None else valid * labels.new_tensor(self.weights)[labels.nan_to_num().long()]
+        if self.weights is None:
+            return valid
+        return valid * labels.new_tensor(self.weights)[labels.nan_to_num().long()]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.plugins import CheckpointIO
 
 from unidense_pl.checkpoints import BEST, FINAL, HEADER, LAST, read_checkpoint, write_checkpoint
@@ -52,8 +53,8 @@ class KeepCheckpoints(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         interval = trainer.val_check_interval
         step = trainer.global_step
-        due = step == trainer.max_steps or (isinstance(interval, int) and step % interval == 0)
-        due = due and trainer.enable_validation
+        on_interval = isinstance(interval, int) and step % interval == 0
+        due = trainer.enable_validation and (on_interval or step == trainer.max_steps)
         trainer.val_check_batch = 1 if due else sys.maxsize
         if not due:
             self._save_last(trainer, module, step == trainer.max_steps)
@@ -68,12 +69,15 @@ class KeepCheckpoints(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[HEADER] = module.header() | {"settings": self.settings}
+        if stopped_early(trainer):
+            checkpoint[HEADER]["steps"] = trainer.global_step  # so that it counts as finished
         # The rate, the data and the noise are functions of `global_step`, so the loops have nothing else to restore.
         del checkpoint["loops"]
         checkpoint["callbacks"].pop("Timer", None)  # `max_time` limits each job, not their sum
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = checkpoint["global_step"]
+        loop = trainer.fit_loop.epoch_loop
+        loop.manual_optimization.optim_step_progress.total.completed = checkpoint["global_step"]
 
     def _note_signal(self, *_: Any) -> None:
         self.signalled = True
@@ -95,6 +99,13 @@ class EndOnSigterm(Callback):
 
     def on_test_start(self, trainer: Trainer, module: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def stopped_early(trainer: Trainer) -> bool:
+    """Whether `EarlyStopping` has ended the run for good. Any other stop, as by `max_time`, can be resumed."""
+    reasons = (callback.stopping_reason for callback in trainer.early_stopping_callbacks)
+    asked = any(reason != EarlyStoppingReason.NOT_STOPPED for reason in reasons)
+    return asked and trainer.fit_loop.epoch_loop.done
 
 
 def write_final(folder: Path) -> None:

@@ -8,9 +8,9 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from unidense_pl.files import write_bytes, write_json
+from unidense_pl.moe.layers import MoEAttention
 from unidense_pl.progress import announce, progress
 from unidense_pl.reporting.figures import expert_figure, prediction_figure
-from unidense_pl.reporting.scores import summarise
 
 METRICS = "metrics.jsonl"
 
@@ -60,9 +60,6 @@ class Dashboard(Callback):
     def on_test_end(self, trainer: Trainer, module: Any) -> None:
         self.bar.close()
         if trainer.is_global_zero:
-            means = {f"test/{r['task']}/{r['metric']}/{r['method']}": r["mean"] for r in summarise(module.results)}
-            for logger in trainer.loggers:
-                logger.log_metrics(means, 0)
             self._draw(trainer, module, self.folder, f"Fold {module.fold}, {module.data.shots} shots")
 
     def _log(self, trainer: Trainer, prefix: str, values: dict[str, float]) -> None:
@@ -76,12 +73,12 @@ class Dashboard(Callback):
         caption = f"{title} ({module.note})"
         pictures = {"predictions": prediction_figure(module.shown, caption)} if module.shown else {}
         if module.frequencies:
-            experts = [gate.experts for gate in module.network.backbone.gates]
-            write_json(
-                folder / "experts.json",
-                {task: [layer.tolist() for layer in row.split(experts)] for task, row in module.frequencies.items()},
-            )
-            pictures["experts"] = expert_figure(module.frequencies, experts, caption)
+            layers = module.network.backbone.moe_layers
+            counts = [layer.gate.experts for layer in layers]
+            shares = {task: [part.tolist() for part in row.split(counts)] for task, row in module.frequencies.items()}
+            write_json(folder / "experts.json", shares)
+            kinds = ["attention" if isinstance(layer, MoEAttention) else "MLP" for layer in layers]
+            pictures["experts"] = expert_figure(shares, kinds, caption)
         for name, content in pictures.items():
             write_bytes(folder / f"{name}.png", content)
             for logger in trainer.loggers:

@@ -9,7 +9,8 @@ import torch
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor, nn
 
-from unidense_pl.data.episodes import seeded
+from unidense_pl.checkpoints import HEADER
+from unidense_pl.data.seeds import seeded
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import full_precision
 from unidense_pl.training.ddp import RankedModule
@@ -21,11 +22,21 @@ class TrainingModule(RankedModule):
     def __init__(self) -> None:
         super().__init__()
         self.automatic_optimization = False
+        # The Trainer clips only under automatic optimisation, so its two settings for that are handed over to here.
+        self.gradient_clip_val: float | None = None
+        self.gradient_clip_algorithm = "norm"
         self.step_report: dict[str, float] = {}
         self.validation: dict[str, float] = {}
 
     def steps_per_epoch(self) -> float:
         raise NotImplementedError
+
+    def header(self) -> dict[str, Any]:
+        """What its checkpoints say of themselves."""
+        raise NotImplementedError
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint.setdefault(HEADER, self.header())  # Lightning calls no callback when it saves the weights alone
 
     def setup(self, stage: str) -> None:
         self.train()  # pretrained parts arrive in eval mode, and `fit` would leave them so
@@ -55,12 +66,13 @@ class TrainingModule(RankedModule):
             with context:
                 self.manual_backward(loss * self.trainer.world_size)  # DDP takes the mean
 
-    def finish_step(self, loss: Tensor, rate_scale: float = 1.0, **report: Tensor) -> None:
+    def finish_step(self, loss: Tensor, rate_scale: float = 1.0, report: Mapping[str, Tensor] | None = None) -> None:
         """Apply the gradients, unless they or the global `loss` are not finite."""
         optimizer: Any = self.optimizers()
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters() if p.grad is not None])
-        values: Mapping[str, Tensor] = {"loss": loss, "gradient_norm": norm, **report}
-        self.step_report = dict(zip(values, torch.stack([v.detach() for v in values.values()]).tolist(), strict=True))
+        values: Mapping[str, Tensor] = {"loss": loss, "gradient_norm": norm, **(report or {})}
+        numbers = torch.stack([value.detach() for value in values.values()]).tolist()  # one wait for the device
+        self.step_report = dict(zip(values, numbers, strict=True))
         if not math.isfinite(self.step_report["loss"] + self.step_report["gradient_norm"]):
             raise UserError(
                 f"the loss or its gradient is not finite at step {self.global_step + 1}, so training stopped before "
@@ -69,9 +81,23 @@ class TrainingModule(RankedModule):
         for group in optimizer.param_groups:
             group["lr"] = group.setdefault("peak_lr", group["lr"]) * rate_scale
         self.step_report["lr"] = optimizer.param_groups[0]["lr"]
+        self._log_all("train", self.step_report)
+        self._clip(norm)
         optimizer.step()
         # Under DDP the gradients are views of its buckets, and new ones would need as much memory again.
         optimizer.zero_grad(set_to_none=not isinstance(self.trainer.strategy, ParallelStrategy))
+
+    def _clip(self, norm: Tensor) -> None:
+        if not self.gradient_clip_val:
+            return
+        if self.gradient_clip_algorithm == "value":
+            torch.nn.utils.clip_grad_value_(self.parameters(), self.gradient_clip_val)
+        else:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters(), self.gradient_clip_val, norm)
+
+    def _log_all(self, prefix: str, values: Mapping[str, float]) -> None:
+        """For callbacks. The dashboard passes them to loggers, since Lightning's own count restarts on a resume."""
+        self.log_dict({f"{prefix}/{name}": value for name, value in values.items()}, logger=False, batch_size=1)
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum over ranks."""
@@ -85,6 +111,7 @@ class TrainingModule(RankedModule):
         self.frequencies = {n.removeprefix("experts/"): v for n, v in means.items() if n.startswith("experts/")}
         losses = {name: float(value) for name, value in means.items() if name.startswith("loss/")}
         self.validation = {"loss": sum(losses.values()) / len(losses), **losses}
+        self._log_all("val", self.validation)
         self.shown = self.gather_examples()
 
     def adamw(self, lr: float, own_rates: Mapping[str, float | None], weight_decay: float) -> torch.optim.Optimizer:

@@ -6,9 +6,9 @@ at similar magnitudes; they are not the algorithms that made Taskonomy's.
 
 import numpy as np
 
+from unidense_pl.data.members import DEPTH_HOLE, Pixels
 from unidense_pl.data.rooms.raycast import View, unit
 from unidense_pl.data.rooms.scene import Floats
-from unidense_pl.data.taskonomy.files import DEPTH_HOLE, Pixels
 
 
 def view_files(view: View) -> dict[str, Pixels]:

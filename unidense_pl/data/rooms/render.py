@@ -11,11 +11,12 @@ from threadpoolctl import threadpool_limits
 from unidense_pl.data.rooms.labels import view_files
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
-from unidense_pl.data.taskonomy.files import BUILDINGS, PAPER_TEST_BUILDING, SPLIT_OF, file_name, rendered_png
+from unidense_pl.data.taskonomy.files import BUILDINGS, SPLIT_OF, file_name, rendered_png
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes, write_json
 from unidense_pl.parallel import parallel_map
 from unidense_pl.progress import progress
+from unidense_pl.tasks.taskonomy import TASKONOMY
 
 VIEWS_OF_A_ROOM = 2
 RECORD = "rendered.json"
@@ -28,7 +29,7 @@ def render(out: Path, views: int, held_out: int, size: int, seed: int) -> int:
     jobs = [
         *_spread(BUILDINGS["train"], views),
         *_spread(BUILDINGS["val"], held_out),
-        *_spread((PAPER_TEST_BUILDING,), held_out),
+        *_spread(TASKONOMY.test_buildings, held_out),
     ]
     with threadpool_limits(1):  # the workers fill the cores already
         results = parallel_map(partial(_render_view, out, size, seed), jobs)

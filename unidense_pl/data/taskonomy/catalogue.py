@@ -10,34 +10,11 @@ import tarfile
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 from unidense_pl.data.taskonomy.files import FILE_NAME, KINDS, SPLIT_OF, kind_named
+from unidense_pl.data.taskonomy.raw_view import RawView, Source
 from unidense_pl.errors import UserError
 from unidense_pl.progress import progress
-
-
-class Source(NamedTuple):
-    """Some bytes of a file: all of a PNG, or one member of a tar."""
-
-    path: str
-    offset: int
-    length: int
-
-    def read(self) -> bytes:
-        try:
-            with Path(self.path).open("rb") as stream:
-                stream.seek(self.offset)
-                return stream.read(self.length)
-        except OSError as error:  # unlike corruption this may pass, so the view must not be skipped for good
-            raise UserError(
-                f"cannot read {self.path}: {error.strerror}. Put that right and rerun to resume."
-            ) from error
-
-
-class RawView(NamedTuple):
-    key: str  # BUILDING_point_P_view_V
-    sources: dict[str, Source]
 
 
 class Catalogue:

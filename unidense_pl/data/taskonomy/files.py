@@ -4,11 +4,10 @@ import io
 import re
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-Pixels = NDArray[np.uint8] | NDArray[np.uint16]
+from unidense_pl.data.members import Pixels
 
 # Each kind's Pillow mode in a shard. A download's reshading has three equal channels, of which one is kept.
 KINDS = {
@@ -33,10 +32,7 @@ BUILDINGS = {
     "test": ("ihlen", "mcdade", "muleshoe", "noxapater", "uvalda"),
 }  # fmt: skip
 SPLIT_OF = {building: split for split, buildings in BUILDINGS.items() for building in buildings}
-PAPER_TEST_BUILDING = "muleshoe"
-DEPTH_HOLE = 65535
 LAST_CLASS = 17
-MIN_SIZE, MAX_SIZE = 16, 1024
 
 FILE_NAME = re.compile(r"(?:(?P<building>[a-z]+)_)?(?P<view>point_\d+_view_\d+)_domain_(?P<kind>\w+)\.png")
 # Rendered files say so in a PNG text chunk, which follows them into any layout or archive.
@@ -74,21 +70,3 @@ def decode_png(content: bytes, kind: str) -> tuple[Pixels, bool]:
             case "L", "P" if kind == "segment_semantic":
                 return pixels, rendered
         raise ValueError(f"its mode is {image.mode}, not {KINDS[kind]}")
-
-
-def resize_view(pixels: Pixels, kind: str, size: int) -> Pixels:
-    """Nearest for classes and bilinear otherwise, with depth holes kept out of the blend."""
-    if pixels.shape[:2] == (size, size):
-        return pixels
-    if pixels.dtype == np.uint8:
-        method = Image.Resampling.NEAREST if kind == "segment_semantic" else Image.Resampling.BILINEAR
-        return np.asarray(Image.fromarray(pixels).resize((size, size), method))
-
-    def blend(values: NDArray[np.generic]) -> NDArray[np.float32]:
-        return np.asarray(Image.fromarray(values.astype(np.float32)).resize((size, size), Image.Resampling.BILINEAR))
-
-    solid = pixels != DEPTH_HOLE
-    if not kind.startswith("depth") or solid.all():
-        return blend(pixels).round().astype(np.uint16)
-    share = blend(solid)
-    return np.where(share > 0.5, blend(pixels * solid) / share.clip(min=0.5), DEPTH_HOLE).round().astype(np.uint16)

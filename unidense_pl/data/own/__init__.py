@@ -1,0 +1,1 @@
+"""A benchmark of a user's own tasks, from a tasks.yaml."""

@@ -1,0 +1,55 @@
+"""One of a user's images with its labels, on its way into a shard."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from unidense_pl.data.manifest import KEY_LENGTH
+from unidense_pl.data.members import resize_member
+from unidense_pl.data.own.labelled import shard_label
+from unidense_pl.data.packing import Maps
+from unidense_pl.labels.encodings import ClassEncoding
+from unidense_pl.labels.images import read_image
+from unidense_pl.labels.support import Support, white_of
+from unidense_pl.tasks.benchmark import IMAGE
+
+
+class LabelFile(NamedTuple):
+    name: str  # in the shard
+    one: Support  # of this view alone
+    first_bit: int
+
+
+class OwnView(NamedTuple):
+    key: str
+    image_set: int
+    image: Path
+    deep: bool  # whether any image of its set has more than 8 bits, so that all are stored as floats
+    labels: list[LabelFile]
+    checksums: list[int]
+
+    def identity(self) -> object:
+        return self.deep, self.checksums, [(file.name, file.first_bit, file.one.white) for file in self.labels]
+
+    def load(self, size: int) -> Maps:
+        pixels = read_image(self.image)
+        if self.deep:
+            white = white_of(pixels, self.labels[0].one.white)
+            pixels = pixels.astype(np.float32) * (255 / white)
+        files = {IMAGE: resize_member(pixels, "bilinear", size)}
+        classes = 0
+        for file in self.labels:
+            label = shard_label(file.one, size)
+            files[file.name] = label[..., 0] if label.shape[2] == 1 else label
+            if isinstance(file.one.encoding, ClassEncoding):
+                for number in np.unique(label[~np.isnan(label)]).astype(int).tolist():
+                    classes |= 1 << (file.first_bit + number)
+        return Maps(files, classes)
+
+
+def view_key(image_set: int, row: int, image: Path) -> str:
+    """Its numbers make it unique, and its end recalls the file. WebDataset would cut a key at a dot."""
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "-", image.stem)
+    return f"{image_set}_{row:05d}_{stem}"[:KEY_LENGTH]
