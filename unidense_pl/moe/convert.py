@@ -29,10 +29,13 @@ def convert_attention(qkv: Affine, output: Affine, heads: int, copies: int, grou
     gate = Gate(qkv.weight.shape[1], heads * copies, heads, heads if grouped else 1)
 
     def queries(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (3, heads, -1))[0].repeat_interleave(copies, 0)
+        by_head = rows.unflatten(0, (3, heads, -1))
+        return by_head[0].repeat_interleave(copies, 0)
 
     def keys_and_values(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (3, gate.groups, heads // gate.groups, -1))[1:].mean(2).flatten(0, 2)
+        by_group = rows.unflatten(0, (3, gate.groups, heads // gate.groups, -1))
+        shared = by_group[1:].mean(2)  # the mean over each group's heads
+        return shared.flatten(0, 2)
 
     weight = keys_and_values(qkv.weight)
     key_value = nn.Linear(gate.width, len(weight), bias=qkv.bias is not None, device="meta")
@@ -51,7 +54,8 @@ def convert_mlp(up: Affine, activation: nn.Module, down: Affine, slices: int, co
         raise ValueError(f"{slices} slices do not divide an MLP's {down.weight.shape[1]} hidden units")
 
     def cut(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (halves, slices, -1)).transpose(0, 1).flatten(1, 2).repeat_interleave(copies, 0)
+        by_slice = rows.unflatten(0, (halves, slices, -1)).transpose(0, 1)
+        return by_slice.flatten(1, 2).repeat_interleave(copies, 0)
 
     experts = GroupedLinear(cut(up.weight), None if up.bias is None else cut(up.bias))
     return MoEMLP(gate, experts, activation, *_split_inputs(down, slices, copies))
@@ -59,5 +63,7 @@ def convert_mlp(up: Affine, activation: nn.Module, down: Affine, slices: int, co
 
 def _split_inputs(layer: Affine, pieces: int, copies: int) -> tuple[GroupedLinear, Tensor]:
     """An output projection as experts, and its bias, which stays outside the gated sum."""
-    weight = layer.weight.unflatten(1, (pieces, -1)).transpose(0, 1).repeat_interleave(copies, 0)
-    return GroupedLinear(weight), weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias.clone()
+    by_piece = layer.weight.unflatten(1, (pieces, -1)).transpose(0, 1)
+    weight = by_piece.repeat_interleave(copies, 0)
+    bias = weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias.clone()
+    return GroupedLinear(weight), bias

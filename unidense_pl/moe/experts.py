@@ -4,9 +4,9 @@ Shapes: T tokens, K experts chosen for each, E experts. A "slot" is one of the T
 have one row for each slot, in an order of the dispatch's own.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 ALIGNMENT = 8  # grouped_mm needs rows of a multiple of 16 bytes, in bf16 too
+FUSED_CAPABILITIES = 9, 10  # grouped_mm has a kernel for these major compute capabilities: the H100's and the B200's
 
 
 class GroupedLinear(nn.Module):
@@ -58,18 +59,21 @@ class Masked(Dispatch):
         self.experts = experts[..., None]
 
     def spread(self, tokens: Tensor, layer: GroupedLinear) -> Tensor:
-        every = F.linear(tokens, layer.weight.flatten(0, 1), None if layer.bias is None else layer.bias.flatten())
         width = layer.weight.shape[1]
-        return self.to_rows(every.unflatten(1, (-1, width)).gather(1, self.experts.expand(-1, -1, width)))
+        bias = None if layer.bias is None else layer.bias.flatten()
+        every = F.linear(tokens, layer.weight.flatten(0, 1), bias).unflatten(1, (-1, width))  # [T, E, out]
+        chosen = every.gather(1, self.experts.expand(-1, -1, width))  # [T, K, out]
+        return self.to_rows(chosen)
 
     def collect(self, rows: Tensor, layer: GroupedLinear) -> Tensor:
         slots = self.to_slots(rows)
-        every = slots.new_zeros(len(slots), len(layer.weight), rows.shape[1])
-        return every.scatter(1, self.experts.expand_as(slots), slots).flatten(1) @ layer.weight.mT.flatten(0, 1)
+        every = slots.new_zeros(len(slots), len(layer.weight), rows.shape[1])  # [T, E, in]
+        every = every.scatter(1, self.experts.expand_as(slots), slots)
+        return every.flatten(1) @ layer.weight.mT.flatten(0, 1)
 
 
 class Sorted(Dispatch, ABC):
-    """Rows are in the order of their experts."""
+    """Rows are in the order of their experts. `slots` has each row's slot, and `places` has each slot's row."""
 
     def __init__(self, experts: Tensor, counts: Tensor) -> None:
         super().__init__(experts, counts)
@@ -107,8 +111,10 @@ class Fused(Sorted):
 
     def spread(self, tokens: Tensor, layer: GroupedLinear) -> Tensor:
         rows = self._product(tokens.to(self.dtype).index_select(0, self.tokens), layer)
-        # Gathered before the cast, so that the gradient's sum over thousands of rows is not taken in bf16.
-        return rows if layer.bias is None else rows + layer.bias.index_select(0, self.experts).to(self.dtype)
+        if layer.bias is None:
+            return rows
+        # The bias is gathered before the cast, so that its gradient's sum over thousands of rows is not taken in bf16.
+        return rows + layer.bias.index_select(0, self.experts).to(self.dtype)
 
     def collect(self, rows: Tensor, layer: GroupedLinear) -> Tensor:
         return self.to_slots(self._product(rows.to(self.dtype), layer)).sum(1)
@@ -135,11 +141,14 @@ class Looped(Sorted):
     def pieces(self, rows: Tensor) -> Iterator[tuple[int, int, Tensor, Tensor]]:
         """Each expert, its count, its tokens by their index, and its rows.
 
-        Both run on into the next expert's, to a round length, since oneDNN compiles a kernel for each new shape.
+        oneDNN compiles a kernel for each new shape, so the tokens and rows run on into the next expert's, to a round
+        length. Only the first `count` of them are the expert's own.
         """
-        for expert, (end, count) in enumerate(zip(accumulate(self.counts), self.counts, strict=True)):
-            window = slice(end - count, end + -count % max(4, 2 ** count.bit_length() // 32))
+        start = 0
+        for expert, count in enumerate(self.counts):
+            window = slice(start, start + _round_length(count))
             yield expert, count, self.tokens[window], rows[window]
+            start += count
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, spreading: bool) -> Tensor:
         if not spreading:
@@ -147,12 +156,20 @@ class Looped(Sorted):
             for expert, count, tokens, part in self.pieces(x):
                 total.index_add_(0, tokens[:count], (part @ weight[expert].T)[:count])
             return total
+        # What an expert writes beyond its own rows is overwritten by the experts after it.
         rows = x.new_empty(len(self.tokens), weight.shape[1])
         for expert, _, tokens, part in self.pieces(rows):
             torch.mm(x.index_select(0, tokens), weight[expert].T, out=part)
             if bias is not None:
                 part += bias[expert]
         return rows
+
+
+def _round_length(count: int) -> int:
+    """`count` rounded up to one of at most 16 lengths between a power of two and the next."""
+    next_power = 2 ** count.bit_length()
+    step = max(4, next_power // 32)
+    return math.ceil(count / step) * step
 
 
 class _Loop(torch.autograd.Function):
@@ -162,24 +179,30 @@ class _Loop(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, loop: Looped, spreading: bool) -> Tensor:
         ctx.loop = loop
         ctx.spreading = spreading
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        weight_learns = ctx.needs_input_grad[1]
+        ctx.save_for_backward(x if weight_learns else None, weight)
         return loop.product(x, weight, bias, spreading)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         gradient = gradient.contiguous()
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         for_x = for_weight = for_bias = None
-        if ctx.needs_input_grad[0]:
+        if needs_x:
             for_x = ctx.loop.product(gradient, weight.mT, None, not ctx.spreading)
-        if ctx.needs_input_grad[1]:
+        if needs_weight:
             for_weight = torch.empty_like(weight)
-            for expert, count, tokens, part in ctx.loop.pieces(gradient if ctx.spreading else x):
-                gathered = (x if ctx.spreading else gradient).index_select(0, tokens)
-                gathered[count:] = 0
-                after, before = (part, gathered) if ctx.spreading else (gathered, part)
-                torch.mm(after.T, before, out=for_weight[expert])
-        if ctx.needs_input_grad[2]:
+            by_token = x if ctx.spreading else gradient
+            by_row = gradient if ctx.spreading else x
+            for expert, count, tokens, part in ctx.loop.pieces(by_row):
+                gathered = by_token.index_select(0, tokens)
+                gathered[count:] = 0  # these belong to later experts
+                if ctx.spreading:
+                    torch.mm(part.T, gathered, out=for_weight[expert])
+                else:
+                    torch.mm(gathered.T, part, out=for_weight[expert])
+        if needs_bias:
             for_bias = torch.stack([part.sum(0) for part in gradient.split(ctx.loop.counts)])
         return for_x, for_weight, for_bias, None, None
 
@@ -190,7 +213,7 @@ def best_dispatch(device: torch.device) -> type[Dispatch]:
     if device.type == "cpu":
         return Looped
     # Elsewhere, as on an A100, grouped_mm is a loop that waits for the GPU.
-    has_kernel = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    has_kernel = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in FUSED_CAPABILITIES
     return Fused if has_kernel and compute_dtype(device) == torch.bfloat16 else Masked
 
 

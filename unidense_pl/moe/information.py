@@ -53,22 +53,31 @@ class RunningInformation(nn.Module):
 
     def surrogate(self, tasks: int | slice, probability: Tensor) -> Tensor:
         """Some tasks' term, for their flattened usage. The sum over tasks has the gradient of the reward."""
-        slopes = [self._slope(layer).flatten(1) / (len(layer) * layer.shape[1]) for layer in self._layers()]
+        slopes = []
+        for layer in self._layers():
+            task_count, groups, _ = layer.shape
+            slopes.append(self._slope(layer).flatten(1) / (task_count * groups))
         return (probability * torch.cat(slopes, 1)[tasks]).sum()
 
     def update(self, probability: Tensor) -> None:
         self.updates += 1
-        self.probability.lerp_(probability, (1 / self.updates).clamp_min(1 - self.momentum))
+        # The first updates give a plain mean, so that the even start leaves no trace.
+        share = (1 / self.updates).clamp_min(1 - self.momentum)
+        self.probability.lerp_(probability, share)
 
     def value(self) -> Tensor:
         """The sum over layers."""
         return torch.stack([mutual_information(layer) for layer in self._layers()]).sum()
 
     def reward(self) -> Tensor:
-        return -torch.stack([imbalance(x) for x in self._layers()]).sum() if self.load_balancing else self.value()
+        if self.load_balancing:
+            return -torch.stack([imbalance(layer) for layer in self._layers()]).sum()
+        return self.value()
 
     def _slope(self, layer: Tensor) -> Tensor:
-        return -2 * layer.shape[-1] * layer if self.load_balancing else log_ratio(layer)
+        if self.load_balancing:
+            return -2 * layer.shape[-1] * layer  # the derivative of minus the imbalance
+        return log_ratio(layer)
 
     def _layers(self) -> list[Tensor]:
         layers = self.probability.split([gate.experts for gate in self.gates], 1)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from unidense_pl.moe.experts import GroupedLinear, best_dispatch
 from unidense_pl.moe.router import Gate, Router, Usage
 
-FEW_TOKENS = 512  # whose scores take no more memory than the rest of a block
+FEW_TOKENS = 512  # up to this many, the attention scores take no more memory than the rest of a block
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -18,9 +18,13 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
     On a CPU, the fused kernel's backward pass in bf16 takes 3 to 7 times as long as that of the plain products.
     """
-    if queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad and keys.shape[2] <= FEW_TOKENS:
-        return (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(-1) @ values
-    return F.scaled_dot_product_attention(queries, keys, values, enable_gqa=keys.shape[1] < queries.shape[1])
+    fused_is_slow = queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad
+    if fused_is_slow and keys.shape[2] <= FEW_TOKENS:
+        scale = queries.shape[-1] ** -0.5
+        weights = ((queries * scale) @ keys.mT).softmax(-1)
+        return weights @ values
+    shared_heads = keys.shape[1] < queries.shape[1]
+    return F.scaled_dot_product_attention(queries, keys, values, enable_gqa=shared_heads)
 
 
 class MoEAttention(nn.Module):
@@ -43,7 +47,8 @@ class MoEAttention(nn.Module):
 
         queries = dispatch.to_slots(dispatch.spread(tokens, self.query))
         queries = queries.unflatten(0, x.shape[:2]).transpose(1, 2)  # [B, K, N, H]
-        keys, values = self.key_value(x).unflatten(-1, (2, self.gate.groups, -1)).permute(2, 0, 3, 1, 4)
+        keys_and_values = self.key_value(x).unflatten(-1, (2, self.gate.groups, -1))
+        keys, values = keys_and_values.permute(2, 0, 3, 1, 4)  # each [B, G, N, H]
         heads = attend(queries, keys, values)
 
         heads = heads.transpose(1, 2).flatten(0, 1) * choice.gates[..., None].to(heads.dtype)

@@ -60,17 +60,19 @@ class Gate:
             tokens = tokens.to(router.weight.dtype)
             if router.shift is not None:
                 tokens = tokens + router.shift
-            tokens = tokens.unflatten(0, (*router.weight.shape[:-2], -1))
+            task_axis = router.weight.shape[:-2]  # empty for one task's router
+            tokens = tokens.unflatten(0, (*task_axis, -1))
             logits = tokens @ router.weight
             if router.noise is not None:
                 logits = logits + torch.randn_like(logits) * F.softplus(tokens @ router.noise + NOISE_OFFSET)
 
             grouped = logits.unflatten(-1, (self.groups, -1))
             probability = grouped.softmax(-1)
-            each = self.top_k // self.groups
-            best, within = grouped.max(-1, keepdim=True) if each == 1 else grouped.topk(each)
-            first = torch.arange(0, self.experts, grouped.shape[-1], device=tokens.device)
-            experts = (within + first[:, None]).flatten(-2)
+            per_group = self.top_k // self.groups
+            best, within = grouped.max(-1, keepdim=True) if per_group == 1 else grouped.topk(per_group)
+            group_starts = torch.arange(0, self.experts, grouped.shape[-1], device=tokens.device)
+            experts = (within + group_starts[:, None]).flatten(-2)
+            # Either way, equal logits give each chosen expert a gate of 1.
             if self.groups == 1:
                 gates = self.experts * probability.gather(-1, within).flatten(-2)
             else:
@@ -78,11 +80,11 @@ class Gate:
 
             # bincount would wait for the GPU to learn the size of its output.
             chosen = experts.flatten(-2)
-            counts = chosen.new_zeros(*chosen.shape[:-1], self.experts).scatter_add_(
-                -1, chosen, torch.ones_like(chosen)
-            )
+            counts = chosen.new_zeros(*task_axis, self.experts)
+            counts.scatter_add_(-1, chosen, torch.ones_like(chosen))
             usage = Usage(probability.mean(-3), counts / tokens.shape[-2])
-            return Choice(experts.flatten(0, -2), gates.flatten(0, -2), counts.view(-1, self.experts).sum(0), usage)
+            total_counts = counts.view(-1, self.experts).sum(0)
+            return Choice(experts.flatten(0, -2), gates.flatten(0, -2), total_counts, usage)
 
 
 class RouterSet(nn.Module):
@@ -103,7 +105,9 @@ class RouterSet(nn.Module):
 
 def side_by_side(tasks: Sequence[Sequence[Router]]) -> list[Router]:
     """Several tasks' routers, for one pass over a batch that has an equal run of images for each."""
-    return [
-        Router._make(None if parts[0] is None else torch.stack(parts) for parts in zip(*layer, strict=True))
-        for layer in zip(*tasks, strict=True)
-    ]
+    return [_stacked(layer) for layer in zip(*tasks, strict=True)]
+
+
+def _stacked(routers: Sequence[Router]) -> Router:
+    fields = zip(*routers, strict=True)  # all the weights, all the noises, all the shifts
+    return Router._make(None if parts[0] is None else torch.stack(parts) for parts in fields)
