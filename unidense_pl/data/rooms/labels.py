@@ -10,6 +10,8 @@ from unidense_pl.data.members import DEPTH_HOLE, Pixels
 from unidense_pl.data.rooms.raycast import View, unit
 from unidense_pl.data.rooms.scene import Floats
 
+STEPS_PER_METRE = 512  # in Taskonomy's depth files
+
 
 def view_files(view: View) -> dict[str, Pixels]:
     hole = view.classes == 0
@@ -20,9 +22,9 @@ def view_files(view: View) -> dict[str, Pixels]:
         "rgb": as_bytes(255 * view.colour),
         "segment_semantic": view.classes,
         "normal": as_bytes(np.where(hole[..., None], 128, 127.5 * (view.normals + 1))),
-        "depth_euclidean": _words(np.where(hole, DEPTH_HOLE, 512 * distance)),
-        "depth_zbuffer": _words(np.where(hole, DEPTH_HOLE, 512 * view.points[..., 2])),
-        "edge_occlusion": _words(20 * np.hypot(*_slopes(_blur(np.log(distance), 0.004))) ** 1.5 + 5),
+        "depth_euclidean": _words(np.where(hole, DEPTH_HOLE, STEPS_PER_METRE * distance)),
+        "depth_zbuffer": _words(np.where(hole, DEPTH_HOLE, STEPS_PER_METRE * view.points[..., 2])),
+        "edge_occlusion": _words(_depth_edges(distance)),
         "keypoints2d": _words(_blobs(view.colour.mean(-1))),
         "keypoints3d": _words(np.where(hole, 0, _corners(view.normals))),
         "reshading": as_bytes(255 * reshading[..., None].repeat(3, -1)),
@@ -41,7 +43,8 @@ def _words(values: Floats) -> Pixels:
 def _blur(image: Floats, sigma: float) -> Floats:
     """A Gaussian over the last two axes. `sigma` is a share of the side, so that labels look alike at any size."""
     steps = np.arange(image.shape[-1], dtype=np.float32)
-    kernel = np.exp(-0.5 * ((steps[:, None] - steps) / (sigma * len(steps))).clip(-8, 8) ** 2)
+    deviations = (steps[:, None] - steps) / (sigma * len(steps))
+    kernel = np.exp(-0.5 * deviations.clip(-8, 8) ** 2)
     kernel /= kernel.sum(1, keepdims=True)
     return kernel @ image @ kernel.T
 
@@ -51,7 +54,13 @@ def _slopes(image: Floats) -> tuple[Floats, ...]:
     return tuple(np.gradient(image, 1 / image.shape[-1], axis=(-2, -1)))
 
 
+def _depth_edges(distance: Floats) -> Floats:
+    down, across = _slopes(_blur(np.log(distance), 0.004))
+    return 20 * np.hypot(down, across) ** 1.5 + 5
+
+
 def _blobs(grey: Floats) -> Floats:
+    """From the determinant of the Hessian."""
     down, across = _slopes(_blur(grey, 0.012))
     yy, xy = _slopes(down)
     _, xx = _slopes(across)
@@ -65,8 +74,10 @@ def _corners(normals: Floats) -> Floats:
 
 
 def _curvature(view: View) -> Floats:
-    normals = _slopes(_blur(np.moveaxis(view.normals, -1, 0), 0.008))
-    tangents = _slopes(np.moveaxis(view.points, -1, 0))
-    bends = [-(turn * step).sum(0) / (step * step).sum(0) for turn, step in zip(normals, tangents, strict=True)]
-    most, least = (127 + 127 * np.tanh(pick(*bends) / 12) for pick in (np.maximum, np.minimum))
+    """How fast the normal turns along the surface, down the image and across it. The greater comes first."""
+    turns = _slopes(_blur(np.moveaxis(view.normals, -1, 0), 0.008))
+    steps = _slopes(np.moveaxis(view.points, -1, 0))
+    down, across = (-(turn * step).sum(0) / (step * step).sum(0) for turn, step in zip(turns, steps, strict=True))
+    most = 127 + 127 * np.tanh(np.maximum(down, across) / 12)
+    least = 127 + 127 * np.tanh(np.minimum(down, across) / 12)
     return np.stack([most, least, np.zeros_like(most)], -1)

@@ -13,6 +13,8 @@ Triple = tuple[float, float, float]
 BACKGROUND = 1
 BOX = False
 BALL = True
+BLOTCHES, STRIPES, CHECKS = range(3)
+WALL_COUNT = 6  # with the floor and the ceiling
 
 
 def _legs(x: float, z: float, height: float) -> list[tuple[bool, Triple, Triple, int]]:
@@ -48,6 +50,7 @@ THINGS: dict[str, tuple[int, list[tuple[bool, Triple, Triple, int]]]] = {
     "picture": (BACKGROUND, [(BOX, (0, 0, 0), (.4, .3, .02), 1), (BOX, (0, 0, .01), (.35, .25, .02), 0)]),
     "window": (0, [(BOX, (0, 0, 0), (.45, .4, .01), 0)]),  # the scanner sees no surface there: a hole
 }  # fmt: skip
+# How often each is drawn, relative to the others.
 FLOOR_THINGS = {"chair": 4, "couch": 2.5, "bed": 2.5, "table": 2, "cabinet": 3, "plant": 1.5, "shelf": 1,
                 "refrigerator": 1.5, "oven": 1.5, "sink": 1.5}  # fmt: skip
 HUES = {"plant": (0.33, 0.7, 0.45), "tv": (0.6, 0.2, 0.1), "window": (0.58, 0.15, 1.0)}  # as hue, saturation, value
@@ -57,7 +60,7 @@ WHITE_GOODS = {"refrigerator", "oven", "sink", "microwave", "clock"}
 @dataclass(frozen=True)
 class Material:
     colour: Triple
-    pattern: int  # 0 blotches, 1 stripes, 2 checks
+    pattern: int  # BLOTCHES, STRIPES or CHECKS
     frequency: float
     contrast: float
 
@@ -94,8 +97,11 @@ def material(rng: np.random.Generator, name: str = "") -> Material:
     elif name in WHITE_GOODS or name == "wall":
         saturation = saturation * 0.35
         value = 0.6 + value * 0.4
-    contrast = rng.uniform(0.03, 0.12 if name in {*WHITE_GOODS, "wall", "window"} else 0.3)
-    return Material(colorsys.hsv_to_rgb(hue, saturation, value), int(rng.integers(3)), rng.uniform(6, 28), contrast)
+    is_plain = name in {*WHITE_GOODS, "wall", "window"}
+    contrast = rng.uniform(0.03, 0.12 if is_plain else 0.3)
+    pattern = int(rng.integers(3))
+    frequency = rng.uniform(6, 28)
+    return Material(colorsys.hsv_to_rgb(hue, saturation, value), pattern, frequency, contrast)
 
 
 def build(name: str, position: Floats, rotation: Floats, scale: Floats, materials: Sequence[Material]) -> list[Solid]:
@@ -108,7 +114,8 @@ def build(name: str, position: Floats, rotation: Floats, scale: Floats, material
 
 def reach_of(name: str, scale: Floats) -> Floats:
     """How far a thing extends from where it stands, along each of its axes."""
-    return scale * np.max([np.abs(centre) + size for _, centre, size, _ in THINGS[name][1]], 0)
+    _, parts = THINGS[name]
+    return scale * np.max([np.abs(centre) + size for _, centre, size, _ in parts], 0)
 
 
 def walls(rng: np.random.Generator, half: Floats) -> list[Solid]:
@@ -117,18 +124,23 @@ def walls(rng: np.random.Generator, half: Floats) -> list[Solid]:
     paint = material(rng, "wall")
     floor = material(rng)
     ceiling = material(rng, "wall")
-    return [
-        Solid(BOX, middle + side * (half + 1) * np.eye(3)[axis], np.where(np.eye(3)[axis], 1, half + 1), np.eye(3),
-              BACKGROUND, paint if axis != 1 else ceiling if side > 0 else floor)
-        for axis in range(3)
-        for side in (-1, 1)
-    ]  # fmt: skip
+    surfaces = (paint, paint), (floor, ceiling), (paint, paint)  # at the low and the high end of each axis
+    solids = []
+    for axis, ends in zip(np.eye(3), surfaces, strict=True):
+        slab = np.where(axis, 1, half + 1)  # 2 metres thick, and wider than the room, so that no corner has a gap
+        for side, surface in zip((-1, 1), ends, strict=True):
+            centre = middle + side * (half + 1) * axis
+            solids.append(Solid(BOX, centre, slab, np.eye(3), BACKGROUND, surface))
+    return solids
 
 
 def lamp(rng: np.random.Generator, half: Floats) -> tuple[Floats, Floats]:
     """Its place and its tint."""
-    place = half * (0, 1, 0) + half * rng.uniform((-0.6, 0.6, -0.6), (0.6, 0.9, 0.6))
-    return place, rng.uniform(0.85, 1.1, 3) * rng.uniform(0.8, 1.2)
+    middle = half * (0, 1, 0)
+    place = middle + half * rng.uniform((-0.6, 0.6, -0.6), (0.6, 0.9, 0.6))
+    colour = rng.uniform(0.85, 1.1, 3)
+    strength = rng.uniform(0.8, 1.2)
+    return place, colour * strength
 
 
 def furnish(rng: np.random.Generator) -> Room:
@@ -144,29 +156,37 @@ def furnish(rng: np.random.Generator) -> Room:
             sights.append(parts[0].centre)
 
     def along_wall(extent: Floats) -> tuple[Floats, Floats]:
+        """The position and rotation of a thing that has its back to one of the four walls."""
         rotation = turn(rng.integers(4) * np.pi / 2)
-        room = np.abs(rotation.T @ half) - extent
-        return rotation @ [rng.uniform(-1, 1) * room[0], 0, -room[2]], rotation
+        free = np.abs(rotation.T @ half) - extent  # how far it can go from the centre, along its own axes
+        sideways = rng.uniform(-1, 1) * free[0]
+        return rotation @ [sideways, 0, -free[2]], rotation
 
     weights = np.array(list(FLOOR_THINGS.values()))
-    for name in rng.choice(list(FLOOR_THINGS), rng.integers(10, 18), p=weights / weights.sum()):
+    attempts = rng.integers(10, 18)
+    for name in rng.choice(list(FLOOR_THINGS), attempts, p=weights / weights.sum()):
         scale = rng.uniform(0.85, 1.2, 3)
         extent = reach_of(name, scale)
         position, rotation = along_wall(extent)
-        if name in ("chair", "table", "plant"):
+        if name in ("chair", "table", "plant"):  # these stand away from the walls
             position = position * rng.uniform(0.2, 0.9)
             rotation = turn(rng.uniform(0, 2 * np.pi))
         radius = float(np.hypot(extent[0], extent[2]))
-        if any(np.linalg.norm(position - other) < 0.85 * (radius + reach) for other, reach in footprints):
+        collides = any(np.linalg.norm(position - other) < 0.85 * (radius + reach) for other, reach in footprints)
+        if collides:
             continue
         footprints.append((position, radius))
         place(name, position, rotation, scale)
         if name in ("table", "cabinet"):
             ornament = "vase" if name == "table" else rng.choice(["tv", "microwave", "vase"], p=[0.45, 0.4, 0.15])
-            place(ornament, position + np.array([0, extent[1], 0]), rotation, rng.uniform(0.9, 1.2, 3))
+            on_top = position + np.array([0, extent[1], 0])
+            place(ornament, on_top, rotation, rng.uniform(0.9, 1.2, 3))
 
     for name in rng.choice(["clock", "picture", "window"], rng.integers(2, 6)):
         position, rotation = along_wall(np.array([0.6, 0, 0.01]))
-        place(name, position + np.array([0, rng.uniform(1.4, 1.9), 0]), rotation, rng.uniform(0.8, 1.3, 3))
+        height = rng.uniform(1.4, 1.9)
+        place(name, position + np.array([0, height, 0]), rotation, rng.uniform(0.8, 1.3, 3))
 
-    return Room(half, solids, sights or [half * (0, 1, 0)], footprints, *lamp(rng, half))
+    middle = half * (0, 1, 0)
+    light, tint = lamp(rng, half)
+    return Room(half, solids, sights or [middle], footprints, light, tint)
