@@ -11,8 +11,15 @@ from unidense_pl.labels.mask_classes import Code, distinct, known_pixels, take_c
 from unidense_pl.labels.storage import Form
 
 MAX_CLASSES = 256
+SURELY_CLASSES = 32  # up to this many different whole values are taken for classes without asking
+LEAST_COVERED = 0.6  # the share of a set's labelled pixels that its classes must account for
+# The shares of unit vectors at which labels are taken for normals, and under which `--kind normals` is refused.
+SURELY_NORMALS = 0.95
+LEAST_NORMALS = 0.5
 
 NO_MARKER: Code = ()  # `none`: whatever else looks like a marker for holes is data
+LARGE_MARKER = 999  # a value of this size or more may be a marker, as -9999 often is
+APART = 4  # a gap or a value stands apart if it is over this many times the others
 
 Ignore = str | float | Sequence[str | float]
 
@@ -26,8 +33,10 @@ def parse_ignore(ignore: Ignore | None) -> list[Code] | None:
         try:
             if word.startswith("#") and len(word) == 7:
                 codes.append(tuple(bytes.fromhex(word[1:])))
+            elif word == "none":
+                codes.append(NO_MARKER)
             elif word != "nan":  # NaN always means unlabelled
-                codes.append(NO_MARKER if word == "none" else (float(word),))
+                codes.append((float(word),))
         except ValueError:
             raise UserError(f"--ignore takes numbers or colours, as 0,65535 or '#9B9B9B', not {word!r}.") from None
     return codes
@@ -44,9 +53,11 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
     drawn = labels[0].names is not None
     if drawn and kind not in (None, "classes"):
         raise UserError(f"{labels[0].name} holds polygons, which are classes and not {kind}. Leave out --kind.")
-    kind = kind or ("classes" if drawn else _guess_kind(maps, values, form))
+    if not kind:
+        kind = "classes" if drawn else _guess_kind(maps, values, form)
 
-    if kind != "classes" and (keyed := [label.name for label in labels if label.keyed]):
+    keyed = [label.name for label in labels if label.keyed]
+    if keyed and kind != "classes":
         raise UserError(
             f"{keyed[0]} has colours and transparency, which could be holes or a fourth channel. "
             "Save it as .npy or a float TIFF, with NaN for holes."
@@ -60,7 +71,7 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
             _check_one_foreground(labels, maps)
     elif kind == "normals":
         encoding, share = _normals(values)
-        if share < 0.5:
+        if share < LEAST_NORMALS:
             raise UserError(
                 f"{labels[0].name} and the other labels are not unit vectors in three channels. Store -1 to 1 as "
                 "floats or over the whole range of an 8-bit or 16-bit image, or pass --kind values."
@@ -72,7 +83,8 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
                 f"{labels[0].name} has {form.channels} numbers on its last axis. "
                 f"Put its {MAX_CHANNELS} or fewer channels last."
             )
-        low, high = values.min(0).astype(float).tolist(), values.max(0).astype(float).tolist()
+        low = values.min(0).astype(float).tolist()
+        high = values.max(0).astype(float).tolist()
         encoding = ValueEncoding(low, high, _dtype(values), _suits_logarithm(values))
         marker = _value_marker(values)
     if wary and marker is not None:
@@ -85,16 +97,25 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
 
 
 def _can_be_classes(maps: list[Array]) -> bool:
-    if maps[0].shape[2] == 3:
+    channels = maps[0].shape[2]
+    if channels == 3:
         return all(pixels.dtype.kind != "f" and pixels.min() >= 0 and pixels.max() < 256 for pixels in maps)
-    return maps[0].shape[2] == 1 and all(p.dtype.kind != "f" or not (p[np.isfinite(p)] % 1).any() for p in maps)
+    return channels == 1 and all(map(_holds_whole_numbers, maps))
+
+
+def _holds_whole_numbers(pixels: Array) -> bool:
+    if pixels.dtype.kind != "f":
+        return True
+    fractions = pixels[np.isfinite(pixels)] % 1
+    return not fractions.any()
 
 
 def _guess_kind(maps: list[Array], values: Array, form: Form) -> str:
     count = len(distinct(values[None])[0]) if _can_be_classes(maps) else None
-    if count is not None and (form.palette is not None or count <= 32):
+    if count is not None and (form.palette is not None or count <= SURELY_CLASSES):
         return "classes"
-    if _normals(values)[1] > 0.95:
+    _, unit_share = _normals(values)
+    if unit_share > SURELY_NORMALS:
         return "normals"
     if count is None or (count > MAX_CLASSES and values.dtype != np.uint8):
         return "values"
@@ -108,20 +129,35 @@ def _dtype(values: Array) -> str:
 def _normals(values: Array) -> tuple[NormalEncoding, float]:
     """The values read as normals, and the share of unit vectors among those that are neither black nor grey."""
     dtype = _dtype(values)
-    low, high = (-1 if values.min() < 0 else 0, 1) if dtype == "float32" else (0, np.iinfo(dtype).max)
+    if dtype == "float32":
+        low = -1 if values.min() < 0 else 0
+        high = 1
+    else:
+        low = 0
+        high = np.iinfo(dtype).max
     encoding = NormalEncoding([low] * 3, [high] * 3, dtype)
-    lengths = np.linalg.norm(encoding.vectors(values[values.any(1)]), axis=1)
-    lengths = lengths[lengths > 0.1]
-    return encoding, float((abs(lengths - 1) < 0.05).mean()) if values.shape[1] == 3 and len(lengths) else 0
+    not_black = values.any(1)
+    lengths = np.linalg.norm(encoding.vectors(values[not_black]), axis=1)
+    lengths = lengths[lengths > 0.1]  # grey is the zero vector
+    if values.shape[1] != 3 or not len(lengths):
+        return encoding, 0
+    is_unit = abs(lengths - 1) < 0.05
+    return encoding, float(is_unit.mean())
 
 
 def _suits_logarithm(values: Array) -> bool:
     """Whether the logarithm makes the values less lopsided, as it does depth, whose errors grow with distance."""
     if values.shape[1] != 1 or not 0 < values.min() < values.max():
         return False
-    sample = values[:: len(values) // 10**6 + 1].astype(float)
-    plain, logarithm = (abs(((x - x.mean()) ** 3).mean()) / (x.std() ** 3 + 1e-300) for x in (sample, np.log(sample)))
-    return bool(logarithm < plain)
+    every = len(values) // 10**6 + 1  # a million values are enough
+    sample = values[::every].astype(float)
+    return bool(_skewness(np.log(sample)) < _skewness(sample))
+
+
+def _skewness(sample: Array) -> float:
+    """Without its sign."""
+    third_moment = ((sample - sample.mean()) ** 3).mean()
+    return abs(third_moment) / (sample.std() ** 3 + 1e-300)
 
 
 def _classes(labels: list[Label], maps: list[Array], ignore: list[Code], form: Form) -> ClassEncoding:
@@ -134,7 +170,7 @@ def _classes(labels: list[Label], maps: list[Array], ignore: list[Code], form: F
     codes = sorted(census.counts if names else census.drawn(lossy, palette))
     counts = census.pixels_of(codes[:MAX_CLASSES], lossy)
     total = sum(counts)
-    if len(codes) > MAX_CLASSES or total < 0.6 * census.counts.total():
+    if len(codes) > MAX_CLASSES or total < LEAST_COVERED * census.counts.total():
         raise UserError(
             f"the labels hold {len(census.counts)} different values, of which {len(codes)} fill areas; a task has "
             f"up to {MAX_CLASSES} classes. Check the files and --ignore; for measurements, pass --kind values."
@@ -148,7 +184,9 @@ def _classes(labels: list[Label], maps: list[Array], ignore: list[Code], form: F
 
 
 def _check_one_foreground(labels: list[Label], maps: list[Array]) -> None:
-    ones, full = ([index for index, pixels in enumerate(maps) if (pixels == top).any()] for top in (1, 255))
+    """If no mask has both 1 and 255, they are probably one class that was saved in two ways."""
+    ones = [index for index, pixels in enumerate(maps) if (pixels == 1).any()]
+    full = [index for index, pixels in enumerate(maps) if (pixels == 255).any()]
     if not set(ones) & set(full):
         raise UserError(
             f"{labels[ones[0]].name} marks its objects with 1 and {labels[full[0]].name} with 255. Save all masks in "
@@ -157,26 +195,34 @@ def _check_one_foreground(labels: list[Label], maps: list[Array]) -> None:
 
 
 def _class_marker(encoding: ClassEncoding) -> float | None:
+    """The only negative id, or a last id of 255 or 65535 that stands apart from the rest."""
     ids = [code[0] for code in encoding.codes if len(code) == 1]
     if len(ids) < 3:
         return None
     if ids[0] < 0 <= ids[1]:
         return ids[0]
-    apart = ids[-2] < 100 or (len(ids) > 5 and ids[-1] - ids[-2] > 4 * np.median(np.diff(ids[:-1])))
-    return ids[-1] if ids[-1] in (255, 65535) and apart else None
+    *others, last = ids
+    if last not in (255, 65535):
+        return None
+    others_are_small = others[-1] < 100
+    after_a_jump = len(ids) > 5 and last - others[-1] > APART * np.median(np.diff(others))
+    return last if others_are_small or after_a_jump else None
 
 
 def _value_marker(values: Array) -> float | None:
     """The lowest or highest value, if many pixels have it and it stands apart from the rest."""
     if values.shape[1] != 1:
-        return next((float(end) for end in (values.min(), values.max()) if _is_far_out(end, values)), None)
+        for extreme in (values.min(), values.max()):
+            if _is_far_out(extreme, values):
+                return float(extreme)
+        return None
     levels, counts = np.unique(values, return_counts=True)
     levels = levels.astype(float)
-    if len(levels) < 8:
+    if len(levels) < 8:  # too few to have a usual gap
         return None
-    for end, inner in ((0, 1), (-1, -2)):
-        usual = levels[end] in (0, -1, 255, 65535) or abs(levels[end]) >= 999
-        apart = abs(levels[end] - levels[inner]) > 4 * np.median(np.diff(levels))
+    for end, inner in ((0, 1), (-1, -2)):  # the lowest level and the highest, each with its neighbour
+        usual = levels[end] in (0, -1, 255, 65535) or abs(levels[end]) >= LARGE_MARKER
+        apart = abs(levels[end] - levels[inner]) > APART * np.median(np.diff(levels))
         spike = counts[end] > max(1e-4 * len(values), 3 * counts[inner])
         if usual and spike and apart:
             return float(levels[end])
@@ -186,4 +232,6 @@ def _value_marker(values: Array) -> float | None:
 def _is_far_out(end: float, values: Array) -> bool:
     marked = (values == end).all(1)
     rest = values[~marked].astype(np.float32)
-    return bool(abs(end) >= 999 and marked.any() and len(rest) and abs(end) > 4 * abs(rest).max())
+    if not marked.any() or not len(rest):
+        return False
+    return bool(abs(end) >= LARGE_MARKER and abs(end) > APART * abs(rest).max())

@@ -17,6 +17,7 @@ ROLE = re.compile(
     r"[-_ .](image|img|rgb|colou?r|mask|label|annotation|gt|seg|segmentation|depth|normal)s?$", re.IGNORECASE
 )
 LABEL_FOLDERS = ("labels", "masks", "annotations")
+MOST_LISTED = 100  # of the files without a partner
 
 Pictures = str | Path | Sequence[Picture] | None  # a folder, or a list
 Item = TypeVar("Item")
@@ -28,8 +29,10 @@ class Pairs(NamedTuple):
     unpaired: Sequence[object] = ()
 
     def left_out(self) -> str:
-        more = f", and {len(self.unpaired) - 100} more" if len(self.unpaired) > 100 else ""
-        return f"Left out, having no partner: {', '.join(map(str, self.unpaired[:100]))}{more}"
+        listed = ", ".join(map(str, self.unpaired[:MOST_LISTED]))
+        unlisted = len(self.unpaired) - MOST_LISTED
+        more = f", and {unlisted} more" if unlisted > 0 else ""
+        return f"Left out, having no partner: {listed}{more}"
 
 
 def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
@@ -38,6 +41,7 @@ def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     seen = set()
     for parent, children, names in os.walk(folder, followlinks=True):
         seen.add(Path(parent).resolve())
+        # The walk enters only the folders that stay in this list. One that was seen is a link, perhaps in a circle.
         children[:] = [
             name
             for name in children
@@ -75,16 +79,18 @@ def find_pairs(support: Path, images: Path | None = None, labels: Path | None = 
         images = support if flat else support / "images"
     if not images.is_dir():
         raise UserError(f"there is no folder {images}. Put images/ and labels/ in {support}, or pass --images.")
-    labels = labels or next((support / name for name in LABEL_FOLDERS if (support / name).is_dir()), None)
+    if labels is None:
+        usual = (support / name for name in LABEL_FOLDERS)
+        labels = next((folder for folder in usual if folder.is_dir()), None)
     left_labels = _list_labels(support, images, labels)
     left_images: dict[Path, PurePath] = {
         path: path.relative_to(images) for path in list_files(images, IMAGE_SUFFIXES) if path not in left_labels
     }
 
     # Equal names first, then names that differ by an ending such as _mask. A COCO file may name other folders.
-    rules: list[Callable[[str], str]] = [str, lambda name: ROLE.sub("", name).casefold()]
+    rules: list[Callable[[str], str]] = [str, _without_role]
     if all(isinstance(label, Drawing) for label in left_labels):
-        rules.append(lambda name: name.rpartition("/")[2].casefold())
+        rules.append(_without_folders)
     pairs: dict[Path, Path | Drawing] = {}
     for rule in rules:
         by_image = _by_name(left_images, rule)
@@ -106,6 +112,14 @@ def find_pairs(support: Path, images: Path | None = None, labels: Path | None = 
     return Pairs(ordered, [pairs[image] for image in ordered], [*left_images, *left_labels])
 
 
+def _without_role(name: str) -> str:
+    return ROLE.sub("", name).casefold()
+
+
+def _without_folders(name: str) -> str:
+    return name.split("/")[-1].casefold()
+
+
 def _list_labels(support: Path, images: Path, labels: Path | None) -> dict[Path | Drawing, PurePath]:
     """Label files, or failing those the drawings in JSON files, each with the name to pair it by."""
     if labels is None:
@@ -113,7 +127,9 @@ def _list_labels(support: Path, images: Path, labels: Path | None) -> dict[Path 
     elif labels.is_file():
         places = [(labels.parent, [labels])]
     else:
-        if labels.resolve() != images.resolve() and (files := list_files(labels, LABEL_SUFFIXES)):
+        among_images = labels.resolve() == images.resolve()
+        files = [] if among_images else list_files(labels, LABEL_SUFFIXES)
+        if files:
             return {path: path.relative_to(labels) for path in files}
         places = [(labels, list_files(labels, {".json"}))]
     for folder, files in places:
@@ -130,5 +146,7 @@ def _list_labels(support: Path, images: Path, labels: Path | None) -> dict[Path 
 def _by_name(names: Mapping[Item, PurePath], rule: Callable[[str], str]) -> dict[str, list[Item]]:
     named = defaultdict(list)
     for item, name in names.items():
-        named[rule(unicodedata.normalize("NFC", name.with_suffix("").as_posix()))].append(item)
+        stem = name.with_suffix("").as_posix()
+        composed = unicodedata.normalize("NFC", stem)  # macOS may store an accent apart from its letter
+        named[rule(composed)].append(item)
     return named

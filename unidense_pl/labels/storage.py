@@ -20,22 +20,15 @@ class Form:
     @classmethod
     def of(cls, labels: Sequence[Label]) -> "Form":
         """Indices if every file gives them the same colours; otherwise colours, or one channel if all are grey."""
-        labels = [label for label in labels if label.palette is not None or label.pixels.any()] or labels
-        if all(label.palette is not None for label in labels):
-            used = {
-                (int(index), *palette_table(label.palette)[index].tolist())
-                for label in labels
-                for index in np.unique(label.pixels)
-            }
-            grey = all(red == green == blue for _, red, green, blue in used)
-            if not grey and len(used) == len({entry[0] for entry in used}) == len({entry[1:] for entry in used}):
-                merged = palette_table(labels[0].palette)
-                for index, *colour in used:
-                    merged[index] = colour
-                return cls(1, merged.ravel().tolist())
+        # A file of zeros without a palette fits any form, so it has no say unless all are like that.
+        telling = [label for label in labels if label.palette is not None or label.pixels.any()]
+        labels = telling or labels
+        palette = _shared_palette(labels)
+        if palette is not None:
+            return cls(1, palette)
 
         maps = [_without_palette(label) for label in labels]
-        if all(pixels.shape[2] == 1 or (pixels.shape[2] == 3 and _is_grey(pixels)) for pixels in maps):
+        if all(map(_is_grey, maps)):
             return cls(1)
         widest = max(range(len(maps)), key=lambda index: maps[index].shape[2])
         channels = maps[widest].shape[2]
@@ -45,26 +38,51 @@ class Form:
                     f"{label.name} has {pixels.shape[2]} channel(s) and {labels[widest].name} has {channels}. "
                     "Save all labels in the same way."
                 )
-        return cls(channels, palettes=tuple({tuple(label.palette) for label in labels if label.palette}))
+        palettes = {tuple(label.palette) for label in labels if label.palette}
+        return cls(channels, palettes=tuple(palettes))
 
     def conform(self, label: Label) -> Array:
         if self.palette is not None:
             return label.pixels[..., :1].astype(np.uint8, copy=False)
         pixels = _without_palette(label)
-        kept = pixels[..., : self.channels if pixels.shape[2] >= self.channels else 1]
-        return np.broadcast_to(kept, (*pixels.shape[:2], self.channels))
+        kept = self.channels if pixels.shape[2] >= self.channels else 1  # with too few, the first is repeated
+        return np.broadcast_to(pixels[..., :kept], (*pixels.shape[:2], self.channels))
 
     def stored(self, code: Code) -> list[Code]:
         """A value or colour that the user named, as labels of this form hold it."""
         if len(code) == 1 and self.palettes and code[0] in range(256):
-            return sorted({tuple(palette_table(palette)[int(code[0])].tolist()) for palette in self.palettes})
+            index = int(code[0])
+            colours = {tuple(palette_table(palette)[index].tolist()) for palette in self.palettes}
+            return sorted(colours)
         if len(code) == 1:
             return [code * self.channels]
         if self.palette is not None:
-            return [(float(index),) for index in np.flatnonzero((palette_table(self.palette) == code).all(1))]
+            has_colour = (palette_table(self.palette) == code).all(1)
+            return [(float(index),) for index in np.flatnonzero(has_colour)]
         if self.channels != 3 and len(set(code)) > 1:
             raise UserError(f"--ignore names the colour {show(code)}, but the labels are not in colour. Give a number.")
         return [code if self.channels == 3 else code[:1] * self.channels]
+
+
+def _shared_palette(labels: Sequence[Label]) -> list[int] | None:
+    """One palette for all, if each has one, indices and colours go one to one, and not every colour is grey."""
+    if any(label.palette is None for label in labels):
+        return None
+    used = {
+        (int(index), tuple(palette_table(label.palette)[index].tolist()))
+        for label in labels
+        for index in np.unique(label.pixels)
+    }
+    indices = {index for index, _ in used}
+    colours = {colour for _, colour in used}
+    one_to_one = len(used) == len(indices) == len(colours)
+    grey = all(red == green == blue for red, green, blue in colours)
+    if grey or not one_to_one:
+        return None
+    merged = palette_table(labels[0].palette)
+    for index, colour in used:
+        merged[index] = colour
+    return merged.ravel().tolist()
 
 
 def _without_palette(label: Label) -> Array:
@@ -73,4 +91,6 @@ def _without_palette(label: Label) -> Array:
 
 
 def _is_grey(pixels: Array) -> bool:
+    if pixels.shape[2] != 3:
+        return pixels.shape[2] == 1
     return all(np.array_equal(pixels[..., 0], pixels[..., other], equal_nan=True) for other in (1, 2))
