@@ -5,7 +5,7 @@ Shapes: P pixels, F inputs of the readout, C output channels. Moments are over t
 
 import copy
 from collections.abc import Iterable, Sequence
-from functools import cache, partial, reduce
+from functools import cache, reduce
 
 import torch
 import torch.nn.functional as F
@@ -17,15 +17,17 @@ from unidense_pl.tasks.task import Classes, Task, Values
 
 FOLDS = 3
 PENALTIES = (1e-4, 1e-3, 1e-2, 0.1, 0.5, 2.5, 12.0, 60.0)  # for inputs of unit variance
-FIRST_PENALTY = 4
-LEAST_SHARE = 0.1  # of a class's pixels, for a readout to have seen it
+FIRST_PENALTY = 4  # the index at which the search starts
+LEAST_SHARE = 0.1  # a readout has seen a class if it has seen this share of its pixels
 CALIBRATION_IMAGES = 12
 CALIBRATION_PIXELS = 65536
-BAND_PIXELS = 16384
+FIRST_LOG_SCALE = 1.5  # of the factor from a regression's outputs to logits
+MOST_LOG_SCALE = 8
+BAND_PIXELS = 16384  # an image's moments are summed in bands of about this size, which bounds the memory
 
 
 class Ridge:
-    """Normal equations that grow image by image, in folds of images, in memory that does not."""
+    """Normal equations that are summed image by image, in folds of images. More images take no more memory."""
 
     def __init__(self, readout: Readout, task: Task, folds: int = FOLDS) -> None:
         self.readout = readout
@@ -42,10 +44,11 @@ class Ridge:
             return None
         with full_precision(self.device):
             targets = self.task.targets(labels)
-            pooled = (_pooled(targets, weights, view.fine.shape[-2:]) for view in views)
-            moments = reduce(torch.add, map(partial(_moments, kernel=self.readout.kernel), views, pooled))
+            kernel = self.readout.kernel
+            each_view = (_moments(view, _pooled(targets, weights, view.fine.shape[-2:]), kernel) for view in views)
+            moments = reduce(torch.add, each_view)
         fold = self.images % self.fold_count
-        self.images = self.images + 1
+        self.images += 1
         if fold == len(self.folds):
             self.folds.append(moments)
         else:
@@ -58,14 +61,18 @@ class Ridge:
         By default the penalty is the one that best predicts held-out images. A class that is nearly all in one fold
         keeps its weights there, or whatever learns from held-out outputs would learn that it is never found.
         """
+        channels = self.task.channels
         with full_precision(self.device):
             total = reduce(torch.add, self.folds)
-            penalty, held_out = _cross_validate(total, self.folds, self.task.channels, penalty)
-            solutions = [whole := _System(total, self.task.channels).solve(penalty)]
-        sums = -self.task.channels - 1, slice(-self.task.channels, None)
+            penalty, held_out = _cross_validate(total, self.folds, channels, penalty)
+            whole = _System(total, channels).solve(penalty)
+        solutions = [whole]
+        one = len(total) - channels - 1  # the row of the constant 1, which ends in each target's sum over the pixels
         for fold, solution in zip(self.folds, held_out, strict=True):
-            alone = (fold[sums] > (1 - LEAST_SHARE) * total[sums]) & isinstance(self.task, Classes)
-            solutions.append(torch.where(alone, whole, solution))
+            if isinstance(self.task, Classes):
+                only_here = fold[one, -channels:] > (1 - LEAST_SHARE) * total[one, -channels:]
+                solution = torch.where(only_here, whole, solution)
+            solutions.append(solution)
         readouts = [copy.deepcopy(self.readout) for _ in solutions]
         for readout, solution in zip(readouts, solutions, strict=True):
             readout.assign(solution[:-1].T, solution[-1])
@@ -101,7 +108,8 @@ def _pooled(targets: Tensor, weights: Tensor, size: Sequence[int]) -> tuple[Tens
     if targets.shape[-2:] == size:
         return targets, weights
     total, weight = (F.adaptive_avg_pool2d(maps, (size[0], size[1])) for maps in (targets * weights, weights))
-    return total / weight.clamp_min(1e-12), weight * (weights.numel() / weight.numel())
+    pixels_per_cell = weights.numel() / weight.numel()
+    return total / weight.clamp_min(1e-12), weight * pixels_per_cell
 
 
 def _moments(features: Features, labels: tuple[Tensor, Tensor], kernel: int) -> Tensor:
@@ -113,12 +121,11 @@ def _moments(features: Features, labels: tuple[Tensor, Tensor], kernel: int) -> 
     padded = F.pad(fine, [kernel // 2] * 4)
     if features.coarse is not None:
         coarse = features.coarse[0].float().flatten(1).T  # [cells, coarse inputs]
-        down, across = (
-            _upsampling(cells, side, fine.device)
-            for cells, side in zip(features.coarse.shape[-2:], (height, width), strict=True)
-        )
+        down = _upsampling(features.coarse.shape[-2], height, fine.device)
+        across = _upsampling(features.coarse.shape[-1], width, fine.device)
 
-    gram = pooled = fine.new_zeros(())
+    gram = fine.new_zeros(())  # the moments of all columns but the coarse inputs
+    pooled = fine.new_zeros(())  # those columns, weighted and summed onto the coarse grid
     band = max(1, BAND_PIXELS // width)
     for top in range(0, height, band):
         rows = slice(top, top + band)
@@ -132,7 +139,9 @@ def _moments(features: Features, labels: tuple[Tensor, Tensor], kernel: int) -> 
         return gram
 
     cross = (pooled.flatten(1) @ coarse).double()
-    moments = gram.new_empty(len(gram) + coarse.shape[1], len(gram) + coarse.shape[1])
+    size = len(gram) + coarse.shape[1]
+    moments = gram.new_empty(size, size)
+    # The coarse inputs go in the middle, after the fine ones and before the 1 and the targets.
     middle = slice(len(patches), -extra.shape[1])
     ends = torch.arange(len(gram), device=fine.device)
     ends[len(patches) :] += coarse.shape[1]
@@ -160,23 +169,27 @@ class _System:
     """The normal equations for some moments, with the unpenalised bias eliminated."""
 
     def __init__(self, moments: Tensor, channels: int) -> None:
-        one = len(moments) - channels - 1
+        one = len(moments) - channels - 1  # the column of the constant 1: inputs come before it, and targets after
         count = float(moments[one, one])
         self.input_mean = moments[one, :one] / count
         self.target_mean = moments[one, one + 1 :] / count
+        # This is moments / count - outer(mean, mean), in one pass over the large matrix.
         self.covariance = moments[:one, :one].addr(self.input_mean, self.input_mean, beta=1 / count, alpha=-1)
         self.right = moments[:one, one + 1 :] / count - self.input_mean.outer(self.target_mean)
         # The floor keeps a constant input, whose variance is a rounding error, from getting a huge weight.
-        self.variance = self.covariance.diagonal().clamp_min(0) + 1e-2 * moments.diagonal()[:one] / count + 1e-12
+        floor = 1e-2 * moments.diagonal()[:one] / count
+        self.variance = self.covariance.diagonal().clamp_min(0) + floor + 1e-12
 
     def solve(self, penalty: float) -> Tensor:
         """[F + 1, C]: weights, then biases."""
         matrix = self.covariance.clone()
         matrix.diagonal().add_(penalty * self.variance)
-        # Transposed, it is in LAPACK's order. Under a tiny penalty, rounding can make it indefinite.
+        # The matrix is symmetric, and its transpose is already in LAPACK's memory order.
         factor, failed = torch.linalg.cholesky_ex(matrix.mT)
+        # Under a tiny penalty, rounding can make it indefinite, and then Cholesky fails.
         weight = torch.linalg.solve(matrix, self.right) if failed else torch.cholesky_solve(self.right, factor)
-        return torch.cat([weight, (self.target_mean - self.input_mean @ weight)[None]])
+        bias = self.target_mean - self.input_mean @ weight
+        return torch.cat([weight, bias[None]])
 
 
 def _cross_validate(
@@ -190,16 +203,20 @@ def _cross_validate(
     minus_targets = -torch.eye(channels, dtype=total.dtype, device=total.device)
 
     @cache
-    def attempt(index: int) -> tuple[float, list[Tensor]]:
-        solutions = [system.solve(PENALTIES[index]) for system in systems]
-        residuals = (torch.cat([solution, minus_targets]) for solution in solutions)
-        return sum(float((r * (fold @ r)).sum()) for r, fold in zip(residuals, folds, strict=True)), solutions
+    def solutions(index: int) -> list[Tensor]:
+        return [system.solve(PENALTIES[index]) for system in systems]
+
+    @cache
+    def error(index: int) -> float:
+        # A pixel's columns times one of these give its residuals, so a fold's moments give their sum of squares.
+        residuals = (torch.cat([solution, minus_targets]) for solution in solutions(index))
+        return sum(float((r * (fold @ r)).sum()) for r, fold in zip(residuals, folds, strict=True))
 
     best = FIRST_PENALTY
     for step in (1, -1):
-        while 0 <= best + step < len(PENALTIES) and attempt(best + step)[0] < attempt(best)[0]:
+        while 0 <= best + step < len(PENALTIES) and error(best + step) < error(best):
             best += step
-    return PENALTIES[best], attempt(best)[1]
+    return PENALTIES[best], solutions(best)
 
 
 def _calibrate(
@@ -209,13 +226,14 @@ def _calibrate(
     outputs = []
     truths = []
     for features, labels, fold in examples:
-        every = max(1, round((labels[0, 0].numel() * len(examples) / CALIBRATION_PIXELS) ** 0.5))
+        all_pixels = labels[0, 0].numel() * len(examples)
+        every = max(1, round((all_pixels / CALIBRATION_PIXELS) ** 0.5))
         outputs.append(held_out[fold](features)[..., ::every, ::every].flatten(2))
         truths.append(labels[..., ::every, ::every].flatten(2))
     output = torch.cat(outputs, 2)[..., None]
     labels = torch.cat(truths, 2)[..., None]
 
-    log_scale = output.new_full((), 1.5).requires_grad_()
+    log_scale = output.new_full((), FIRST_LOG_SCALE).requires_grad_()
     shift = output.new_zeros(task.channels).requires_grad_()
     optimizer = torch.optim.LBFGS([log_scale, shift], max_iter=30, line_search_fn="strong_wolfe")
 
@@ -223,9 +241,11 @@ def _calibrate(
         optimizer.zero_grad()
         # The small pull keeps the fit finite where the classes separate perfectly or one is absent.
         pull = 1e-4 * (log_scale.square() + 0.1 * shift.square().mean())
-        loss = task.loss(output * log_scale.clamp(max=8).exp() + shift[:, None, None], labels)[0] + pull
+        scale = log_scale.clamp(max=MOST_LOG_SCALE).exp()
+        logits = output * scale + shift[:, None, None]
+        loss = task.loss(logits, labels)[0] + pull
         loss.backward()
         return loss
 
     optimizer.step(closure)
-    return log_scale.detach().clamp(max=8).exp(), shift.detach()
+    return log_scale.detach().clamp(max=MOST_LOG_SCALE).exp(), shift.detach()
