@@ -1,5 +1,6 @@
 """What stage 2 learns: meta-routers, and the task encoder that conditions them (Eq. 15)."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -18,21 +19,28 @@ class TaskEncoder(nn.Module):
     def __init__(self, width: int = EMBEDDING, side: int = 128) -> None:
         super().__init__()
         self.side = side
-        self.vit = VisionTransformer((side, 2 * side), 16, num_classes=0, embed_dim=width, depth=3, num_heads=3)
+        self.vit = VisionTransformer(
+            img_size=(side, 2 * side), patch_size=16, num_classes=0, embed_dim=width, depth=3, num_heads=3
+        )
 
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
         pair = [
             F.interpolate(half, (self.side, self.side), mode="bilinear", antialias=True)
             for half in (images, three_channels(targets))
         ]
-        return self.vit(2 * torch.cat(pair, -1) - 1).float()
+        pixels = 2 * torch.cat(pair, -1) - 1  # from -1 to 1
+        return self.vit(pixels).float()
 
 
 def three_channels(targets: Tensor) -> Tensor:
     """A fixed linear map from any number of channels: the means of three equal runs, which overlap if they must."""
     channels = targets.shape[1]
-    runs = [targets[:, third * channels // 3 : -(-(third + 1) * channels // 3)] for third in range(3)]
-    return torch.stack([run.mean(1) for run in runs], 1)
+    means = []
+    for third in range(3):
+        start = math.floor(third * channels / 3)
+        end = math.ceil((third + 1) * channels / 3)
+        means.append(targets[:, start:end].mean(1))
+    return torch.stack(means, 1)
 
 
 class MetaRouters(nn.Module):

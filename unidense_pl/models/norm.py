@@ -13,8 +13,10 @@ def group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):  # on a GPU, it would store the largest maps in fp32
         weight = norm.weight.to(x.dtype)
         bias = norm.bias.to(x.dtype)
-        slow = x.is_cpu and x.dtype == torch.bfloat16 and norm.num_channels < VECTOR * norm.num_groups
-        if slow and x.requires_grad and not (weight.requires_grad or bias.requires_grad):
+        narrow = norm.num_channels < VECTOR * norm.num_groups
+        slow = x.is_cpu and x.dtype == torch.bfloat16 and narrow
+        frozen = not (weight.requires_grad or bias.requires_grad)
+        if slow and frozen and x.requires_grad:
             x = x.contiguous(memory_format=torch.channels_last)
             return _Frozen.apply(x, weight, bias, norm.num_groups, norm.eps)
         return F.group_norm(x, norm.num_groups, weight, bias, norm.eps)
@@ -24,15 +26,16 @@ class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
         weight = weight.float()
-        sizes = (len(x), x.shape[1], x[0, 0].numel(), groups)
-        y, means, scales = torch.native_group_norm(x, weight, bias.float(), *sizes, eps)
+        images, channels = x.shape[:2]
+        pixels = x[0, 0].numel()
+        y, means, scales = torch.native_group_norm(x, weight, bias.float(), images, channels, pixels, groups, eps)
         ctx.save_for_backward(x, weight, means, scales)
         return y
 
     @staticmethod
     def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, means, scales = ctx.saved_tensors
-        width = len(weight) // means.shape[1]
+        x, weight, means, scales = ctx.saved_tensors  # a scale is one over a group's deviation
+        width = len(weight) // means.shape[1]  # channels in a group
         pixels = x[0, 0].numel()
         result = torch.empty_like(x)
         gradients = gradients.contiguous(memory_format=torch.channels_last)
@@ -41,9 +44,13 @@ class _Frozen(torch.autograd.Function):
             mean, scale = (values[n].repeat_interleave(width) for values in (means, scales))
             # A batch norm's sums for each channel: of the gradient times the normalised input, and of the gradient.
             _, *sums = torch.ops.aten.native_batch_norm_backward(
-                gradient, image, weight, None, None, mean, scale, True, 0, [False, True, True]
+                gradient, image, weight, None, None, mean, scale, train=True, eps=0, output_mask=[False, True, True]
             )
-            along, level = (torch.stack(sums) * weight / pixels).view(2, -1, width).mean(2).repeat_interleave(width, 1)
+            channel_means = torch.stack(sums) * weight / pixels
+            group_means = channel_means.view(2, -1, width).mean(2)
+            along, level = group_means.repeat_interleave(width, 1)
+            # The result is scale * (weight * gradient - along * normalised input - level). Multiplied out, that is
+            # direct * gradient + slope * image + shift, which takes only two passes over the maps.
             terms = scale * torch.stack([weight, -scale * along, mean * scale * along - level])
             direct, slope, shift = terms.to(x.dtype)[..., None, None]
             torch.addcmul(shift, image, slope, out=out).addcmul_(gradient, direct)

@@ -32,7 +32,8 @@ class Readout(nn.Module):
         self.coarse = nn.Conv2d(coarse_width, channels, 1, bias=False) if coarse_width else None
 
     def forward(self, features: Features) -> Tensor:
-        with torch.autocast(features.fine.device.type, enabled=False):  # bf16 has 129 values in [0.5, 1]
+        # bf16 is too coarse for an output: it has only 129 values from 0.5 to 1.
+        with torch.autocast(features.fine.device.type, enabled=False):
             output = self.fine(features.fine.float())
             if self.coarse is None or features.coarse is None:
                 return output
@@ -41,8 +42,8 @@ class Readout(nn.Module):
     @torch.no_grad()
     def assign(self, weight: Tensor, bias: Tensor) -> None:
         """`weight` is [channels, inputs], with the fine inputs first, in the order of `F.unfold`."""
-        fine = self.fine.weight[0].numel()
-        state = {"fine.weight": weight[:, :fine].reshape_as(self.fine.weight), "fine.bias": bias}
+        fine_inputs = self.fine.weight[0].numel()
+        state = {"fine.weight": weight[:, :fine_inputs].reshape_as(self.fine.weight), "fine.bias": bias}
         if self.coarse is not None:
-            state["coarse.weight"] = weight[:, fine:, None, None]
+            state["coarse.weight"] = weight[:, fine_inputs:, None, None]
         self.load_state_dict(state)
