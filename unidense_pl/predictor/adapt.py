@@ -1,5 +1,6 @@
 """`adapt`: from a user's labelled images to a predictor."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -30,9 +31,15 @@ MAX_SHOTS = 1000
 SIZES = range(64, 2049)
 RIDGE_FOLDS = 5
 VALIDATION_FOLDS = 3
-PENALTIES = {"classes": 0.4, "values": 2.5, "normals": 2.5}  # for one image; cross-validation on ten is too noisy
-KEPT_BYTES, KEPT_IMAGES = 2**30, 64  # of features, for the refiner
-STEP_SIDE, STEP_PIXELS = 224, 4 * 224**2  # in one router step, which bounds its time and memory
+MANY_SHOTS = 30  # from this many images on, one fold is enough to validate
+# The ridge penalty is this over the number of images. Choosing it by cross-validation on ten images is too noisy.
+PENALTIES = {"classes": 0.4, "values": 2.5, "normals": 2.5}
+# The features of some images are kept for the refiner, within both of these limits.
+KEPT_BYTES = 2**30
+KEPT_IMAGES = 64
+STEP_SIDE = 224  # the least side of the images on which routers are tuned
+STEP_PIXELS = 4 * 224**2  # in one router step, which bounds its time and memory
+STEP_IMAGES = 10  # the most in one router step
 
 
 def adapt(
@@ -76,7 +83,8 @@ def adapt(
     pairs = gather_pairs(support, images, labels)
     if pairs.unpaired:
         say(pairs.left_out())
-    if not 1 + validate <= len(pairs.images) <= MAX_SHOTS:
+    least_shots = 2 if validate else 1
+    if not least_shots <= len(pairs.images) <= MAX_SHOTS:
         raise UserError(f"got {len(pairs.images)} pairs; adapt takes 1 to {MAX_SHOTS}, and 2 or more to validate.")
     examples = read_support(pairs, kind, parse_ignore(ignore))
     say(examples.describe())
@@ -106,21 +114,29 @@ def _fit(support: Support, base: Base, plan: Plan, flip: bool, seed: int, verbos
     with best_precision(device):
         viewer = Viewer(_routed(support, base, flip, seed, verbose), plan).eval()
         ridge = Ridge(viewer.model.readout, task, RIDGE_FOLDS)
-        kept: dict[int, tuple[int, list[Features]]] = {}  # evenly spread over the set
+        kept: dict[int, tuple[int, list[Features]]] = {}  # some images' folds and features, by their index
         for index, (image, label) in enumerate(progress(pairs, "looking", len(support), disable=not verbose)):
             seen = viewer.look(image.to(device))
             fold = ridge.add(seen, label.to(device))
-            each = sum(2 * maps.numel() for features in seen for maps in features if maps is not None)
-            every = -(-len(support) // max(1, min(KEPT_IMAGES, KEPT_BYTES // each)))
-            if fold is not None and len(kept) * every <= index:
+            next_to_keep = len(kept) * _spacing(seen, len(support))
+            if fold is not None and index >= next_to_keep:
                 kept[index] = fold, [features.map(torch.Tensor.bfloat16) for features in seen]
         if not kept:
             raise UserError("too few pixels have a label to learn from. Label more of them, or more images.")
-        viewer.model.readout, readouts = ridge.solve(PENALTIES[support.encoding.kind] / ridge.images)
+        penalty = PENALTIES[support.encoding.kind] / ridge.images
+        viewer.model.readout, readouts = ridge.solve(penalty)
         held_out = {index: viewer.read(readouts[fold], seen) for index, (fold, seen) in kept.items()}
         del kept, ridge
         viewer.refiner = train_refiner(support, held_out, plan, flip, seed, verbose)
     return Predictor(viewer, base.identity, support.encoding, support.white, support.ignore)
+
+
+def _spacing(seen: list[Features], images: int) -> int:
+    """One image in this many is kept, so that those which fit are evenly spread over the set."""
+    numbers = sum(maps.numel() for features in seen for maps in features if maps is not None)
+    image_bytes = numbers * torch.bfloat16.itemsize
+    fitting = max(1, min(KEPT_IMAGES, KEPT_BYTES // image_bytes))
+    return math.ceil(images / fitting)
 
 
 def _routed(support: Support, base: Base, flip: bool, seed: int, verbose: bool) -> TaskModel:
@@ -130,11 +146,10 @@ def _routed(support: Support, base: Base, flip: bool, seed: int, verbose: bool) 
     if base.meta is None:
         return task_model(base.network.to(device), None, task.channels, seed)
     size = sized(support, max(base.trained_size, STEP_SIDE), base.network.backbone.stride)
-    images, labels = (
-        torch.cat([read(index, size) for index in range(len(support))]).to(device)
-        for read in (support.image, support.label)
-    )
-    batch_size = min(10, max(1, round(STEP_PIXELS / (size[0] * size[1]))))
+    images = torch.cat([support.image(index, size) for index in range(len(support))]).to(device)
+    labels = torch.cat([support.label(index, size) for index in range(len(support))]).to(device)
+    fitting = round(STEP_PIXELS / (size[0] * size[1]))
+    batch_size = min(STEP_IMAGES, max(1, fitting))
     recipe = replace(base.recipe, batch_size=batch_size, mirror=base.recipe.mirror and flip)
     network = base.network.to(device)
     meta = base.meta.to(device)
@@ -142,12 +157,13 @@ def _routed(support: Support, base: Base, flip: bool, seed: int, verbose: bool) 
 
 
 def _validate(support: Support, fit: Callable[[Support], Predictor]) -> Scores:
-    """Learn all over again without each third of the images; from 30 images on, without one third only."""
+    """Learn all over again without each third of the images; with many images, without one third only."""
     from unidense_pl.predictor.scoring import scorer  # torchmetrics is slow to import
 
     tally = scorer(support.encoding, support)
     everything = range(len(support))
-    for fold in range(1 if len(support) >= 30 else min(VALIDATION_FOLDS, len(support))):
+    folds = 1 if len(support) >= MANY_SHOTS else min(VALIDATION_FOLDS, len(support))
+    for fold in range(folds):
         held = everything[fold::VALIDATION_FOLDS]
         predictor = fit(support.take([index for index in everything if index not in held]))
         for index in held:

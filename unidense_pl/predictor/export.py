@@ -19,7 +19,8 @@ from unidense_pl.labels.encodings import ClassEncoding, Encoding
 from unidense_pl.predictor.multiscale import Viewer
 
 PRODUCER = "unidense-pl"
-MOST_BYTES = 2**31 - 2**26  # of weights: a protobuf holds 2 GiB
+MOST_BYTES = 2**31 - 2**26  # of weights: a protobuf holds 2 GiB, and the graph needs some of that
+EXAMPLE_SHAPE = 97, 131, 3  # of the image that is traced; the graph takes any height and width
 
 
 class Pipeline(nn.Module):
@@ -33,12 +34,15 @@ class Pipeline(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         pixels = image.float().permute(2, 0, 1)[None] / self.white
-        output = self.viewer(F.interpolate(pixels, self.viewer.plan.size, mode="bilinear", antialias=True).clamp(0, 1))
+        pixels = F.interpolate(pixels, self.viewer.plan.size, mode="bilinear", antialias=True)
+        output = self.viewer(pixels.clamp(0, 1))
         if isinstance(self.encoding, ClassEncoding):
             numbers = F.interpolate(output, image.shape[:2], mode="bilinear")[0].argmax(0)
             return torch.from_numpy(self.encoding.table)[numbers].squeeze(2)
         scaled = F.interpolate(self.encoding.task.decode(output), image.shape[:2], mode="bilinear")
-        return self.encoding.units(scaled[0].permute(1, 2, 0)).to(getattr(torch, self.encoding.dtype)).squeeze(2)
+        values = self.encoding.units(scaled[0].permute(1, 2, 0))
+        dtype = getattr(torch, self.encoding.dtype)
+        return values.to(dtype).squeeze(2)
 
 
 def export(viewer: Viewer, encoding: Encoding, white: int | None, path: Path) -> None:
@@ -46,7 +50,7 @@ def export(viewer: Viewer, encoding: Encoding, white: int | None, path: Path) ->
         raise UserError(f"{path} exists and is not an earlier export. Choose another name with --out.")
     if sum(tensor.nbytes for tensor in viewer.state_dict().values()) > MOST_BYTES:
         raise UserError("this task's base has over 2 GB of weights, more than one ONNX file holds. Use a ViT base.")
-    example = torch.zeros(97, 131, 3, dtype=torch.uint16 if white else torch.uint8)
+    example = torch.zeros(EXAMPLE_SHAPE, dtype=torch.uint16 if white else torch.uint8)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(

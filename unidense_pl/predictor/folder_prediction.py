@@ -43,13 +43,15 @@ def predict_folder(
         for source, image, size in readable(predictor.prepare, list(plan), failures):
             yield Job(plan[source], size, image), predictor.output(image)
 
-    return sum(1 for _ in background_map(lambda done: _write(predictor, *done), run())), failures
+    written = background_map(lambda done: _write(predictor, *done), run())
+    count = sum(1 for _ in written)
+    return count, failures
 
 
 def readable(
     prepare: Callable[[Path], tuple[Tensor, Size]], sources: Sequence[Path], failures: list[str]
 ) -> Iterator[tuple[Path, Tensor, Size]]:
-    """Prepared beside the caller's work. Why any could not be is added to `failures`."""
+    """Prepares the images in a background thread. One that fails is skipped, and the reason added to `failures`."""
 
     def read(source: Path) -> tuple[Path, Tensor, Size] | None:
         try:
@@ -58,7 +60,8 @@ def readable(
             failures.append(str(error))
             return None
 
-    return filter(None, progress(background_map(read, sources), "predicting", len(sources), unit="image"))
+    results = progress(background_map(read, sources), "predicting", len(sources), unit="image")
+    return filter(None, results)
 
 
 def _write(predictor: DensePredictor, job: Job, output: Tensor) -> None:
@@ -66,7 +69,8 @@ def _write(predictor: DensePredictor, job: Job, output: Tensor) -> None:
     decided = predictor.decide(output, job.size)
     write_bytes(target, encode_prediction(predictor.labels(decided), target.suffix, predictor.encoding.palette))
     image = thumbnail(job.image, job.size, PREVIEW_SIDE)
-    write_bytes(preview, encode_prediction(np.hstack([image, paint(predictor.encoding, decided, image)]), ".png"))
+    side_by_side = np.hstack([image, paint(predictor.encoding, decided, image)])
+    write_bytes(preview, encode_prediction(side_by_side, ".png"))
     for path in probabilities:
         with atomic(path) as stream:
             write_planes(stream, probability_planes(output, job.size), (output.shape[1], *job.size))
@@ -79,7 +83,11 @@ def _plan(images: Path, out: Path, outputs: dict[str, str]) -> dict[Path, list[P
     inside = target_folder.is_relative_to(root.resolve())
     if images.is_dir() and target_folder == root.resolve():
         raise UserError(f"predictions would mix with the images in {root}. Choose another folder for --out.")
-    sources = list_images(images, lambda s: inside and s.resolve().is_relative_to(target_folder) and is_prediction(s))
+
+    def is_earlier_output(path: Path) -> bool:
+        return inside and path.resolve().is_relative_to(target_folder) and is_prediction(path)
+
+    sources = list_images(images, skipped=is_earlier_output)
 
     plan = {}
     inputs = {source.resolve() for source in sources}
@@ -88,7 +96,9 @@ def _plan(images: Path, out: Path, outputs: dict[str, str]) -> dict[Path, list[P
         relative = source.relative_to(root)
         plan[source] = [out / folder / relative.with_suffix(suffix) for folder, suffix in outputs.items()]
         for target in plan[source]:
-            if (rival := owners.setdefault(str(target).casefold(), source)) != source:
+            name = str(target).casefold()  # some file systems ignore case
+            rival = owners.setdefault(name, source)
+            if rival != source:
                 raise UserError(f"{rival} and {source} would both be predicted as {target}. Rename one.")
             if target.exists() and (target.resolve() in inputs or not is_prediction(target)):
                 raise UserError(f"{target} exists and is not an earlier prediction. Choose another folder for --out.")

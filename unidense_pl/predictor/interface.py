@@ -41,7 +41,8 @@ class DensePredictor(ABC):
         """[*size, channels]: the classes' numbers, or values in their unit."""
         if isinstance(self.encoding, ClassEncoding):
             return _best_class(output, size)[0].permute(1, 2, 0).cpu().numpy()
-        values = self.encoding.units(resize(self.encoding.task.decode(output), size)[0].permute(1, 2, 0))
+        values = resize(self.encoding.task.decode(output), size)
+        values = self.encoding.units(values[0].permute(1, 2, 0))
         return values.cpu().numpy().astype(self.encoding.dtype, copy=False)
 
     def decided(self, image: Picture, size: Sequence[int] | None = None) -> Array:
@@ -70,6 +71,12 @@ def _best_class(logits: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def probability_planes(logits: Tensor, size: Sequence[int]) -> Iterator[Array]:
+    """The softmax at `size`, one class at a time."""
     planes = logits.contiguous().split(1, 1)
-    total = reduce(torch.logaddexp, (resize(plane, size) for plane in planes))
-    return ((resize(plane, size) - total).exp()[0, 0].cpu().numpy() for plane in planes)
+    log_total = reduce(torch.logaddexp, (resize(plane, size) for plane in planes))
+
+    def probability(plane: Tensor) -> Array:
+        shares = (resize(plane, size) - log_total).exp()
+        return shares[0, 0].cpu().numpy()
+
+    return map(probability, planes)

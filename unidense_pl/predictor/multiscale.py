@@ -14,7 +14,7 @@ from unidense_pl.models.readout import Features, Readout
 from unidense_pl.predictor.refiner import Refiner
 
 Size = tuple[int, int]
-MARGIN = 2  # tokens of a quarter's neighbours that it sees
+MARGIN = 2  # each quarter of an image reaches this many tokens into its neighbours
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Plan:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Plan":
         looks = tuple(Look(**look | {"size": tuple(look["size"])}) for look in record["views"])
-        return cls(tuple(record["size"]), looks, tuple(record["coarse"]), record["grid"] and tuple(record["grid"]))
+        grid = None if record["grid"] is None else tuple(record["grid"])
+        return cls(tuple(record["size"]), looks, tuple(record["coarse"]), grid)
 
 
 def shrink(image: Tensor, size: Size) -> Tensor:
@@ -61,14 +62,17 @@ class Viewer(nn.Module):
         maps = self.read(self.model.readout, self.look(image))
         if self.refiner is None or self.plan.grid is None:
             return maps
-        return self.refiner.whole(shrink(image, (2 * self.plan.grid[0], 2 * self.plan.grid[1])), maps)
+        rows, columns = self.plan.grid
+        return self.refiner.whole(shrink(image, (2 * rows, 2 * columns)), maps)
 
     def look(self, image: Tensor) -> list[Features]:
         """Upright features for each look."""
         return [self._look(shrink(image, look.size), look) for look in self.plan.looks]
 
     def read(self, readout: Readout, seen: list[Features]) -> Tensor:
-        return reduce(torch.add, (resize(readout(features), self.plan.coarse) for features in seen)) / len(seen)
+        """The mean of the looks' outputs."""
+        outputs = (resize(readout(features), self.plan.coarse) for features in seen)
+        return reduce(torch.add, outputs) / len(seen)
 
     def _look(self, image: Tensor, look: Look) -> Features:
         network = self.model.network
@@ -76,8 +80,7 @@ class Viewer(nn.Module):
             image = image.flip(-1)
         if look.quartered:
             rows, columns = (side // 2 + MARGIN * network.backbone.stride for side in look.size)
-            halves = image[..., :rows, :], image[..., -rows:, :]
-            image = torch.cat([part for half in halves for part in (half[..., :columns], half[..., -columns:])])
+            image = _quarters(image, rows, columns)
         features, _ = self.model.features(network.encode(image))
         if look.quartered:
             features = features.map(partial(_join, seen=(rows, columns), whole=look.size))
@@ -86,11 +89,21 @@ class Viewer(nn.Module):
         return features.map(partial(torch.flip, dims=[-1])) if look.flipped else features
 
 
+def _quarters(image: Tensor, rows: int, columns: int) -> Tensor:
+    """A batch of the four corners: top left, top right, bottom left, bottom right."""
+    top = image[..., :rows, :]
+    bottom = image[..., -rows:, :]
+    return torch.cat([top[..., :columns], top[..., -columns:], bottom[..., :columns], bottom[..., -columns:]])
+
+
 def _join(quarters: Tensor, seen: Size, whole: Size) -> Tensor:
-    rows, columns = (quarters.shape[2 + axis] * whole[axis] // (2 * seen[axis]) for axis in (0, 1))
-    halves = quarters[:2, :, :rows], quarters[2:, :, -rows:]
-    return torch.cat([torch.cat([half[:1, ..., :columns], half[1:, ..., -columns:]], 3) for half in halves], 2)
+    """One map from those of `_quarters`, without their margins. Each covers `seen` pixels of the `whole` image."""
+    rows = quarters.shape[2] * whole[0] // (2 * seen[0])
+    columns = quarters.shape[3] * whole[1] // (2 * seen[1])
+    top = torch.cat([quarters[0:1, :, :rows, :columns], quarters[1:2, :, :rows, -columns:]], 3)
+    bottom = torch.cat([quarters[2:3, :, -rows:, :columns], quarters[3:4, :, -rows:, -columns:]], 3)
+    return torch.cat([top, bottom], 2)
 
 
 def _blur(maps: Tensor) -> Tensor:
-    return F.avg_pool2d(maps, 3, 1, 1, count_include_pad=False)
+    return F.avg_pool2d(maps, 3, stride=1, padding=1, count_include_pad=False)

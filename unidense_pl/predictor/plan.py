@@ -9,18 +9,24 @@ from unidense_pl.predictor.multiscale import Look, Plan, Size
 from unidense_pl.predictor.refiner import STRIDE
 
 CLASS_SIDE = 896  # classes gain from every token
-VALUE_SIDES = 448, 336  # values need the whole scene in look
+VALUE_SIDES = 448, 336  # values need the whole scene in one look
+MOST_WHOLE_SIDE = 560  # a larger look at classes is taken in quarters
 MOST_ZOOM = 3
+MOST_ASPECT = 16  # of the longer side to the shorter
 LEAST_SIDE = 224
 COARSE_SIDE = 256
 CELLS_ACROSS = 2  # the refiner's grid puts this many cells across the labels' thin structures
-MOST_CELLS, MOST_OUTPUTS = 6_000_000, 2**26  # so its input has up to 24 megapixels
+MOST_CELLS = 6_000_000  # a cell is 2 x 2 pixels, so the refiner's input has up to 24 megapixels
+MOST_OUTPUTS = 2**26  # cells times channels
 
 
 def sized(support: Support, side: float, multiple: int) -> Size:
-    """Of the images' typical shape."""
-    stretch = min(max(support.shape[1] / support.shape[0], 1 / 16), 16) ** 0.5
-    return max(2, round(side / stretch / multiple)) * multiple, max(2, round(side * stretch / multiple)) * multiple
+    """A size of the images' typical shape, with about the area of `side` squared, in steps of `multiple`."""
+    aspect = support.shape[1] / support.shape[0]
+    stretch = min(max(aspect, 1 / MOST_ASPECT), MOST_ASPECT) ** 0.5
+    rows = max(2, round(side / stretch / multiple))
+    columns = max(2, round(side * stretch / multiple))
+    return rows * multiple, columns * multiple
 
 
 def make_plan(base: Base, support: Support, flip: bool, side: int | None) -> Plan:
@@ -30,18 +36,26 @@ def make_plan(base: Base, support: Support, flip: bool, side: int | None) -> Pla
     useful = max(LEAST_SIDE, MOST_ZOOM * native)
     looks: tuple[Look, ...]
     if not isinstance(base.network.backbone, ViTBackbone) or isinstance(base.network.head, VAEDecoderHead):
-        looks = (Look(sized(support, side or max(base.trained_size, LEAST_SIDE), stride)),)  # a VAE is too costly
+        # A VAE is too costly for larger looks, or for more than one.
+        largest: float = side or max(base.trained_size, LEAST_SIDE)
+        looks = (Look(sized(support, largest, stride)),)
     elif isinstance(support.encoding, ClassEncoding):
         largest = side or min(CLASS_SIDE, useful)
-        looks = (Look(sized(support, largest, 2 * stride), quartered=largest > 560),)
+        looks = (Look(sized(support, largest, 2 * stride), quartered=largest > MOST_WHOLE_SIDE),)
     else:
-        scale = (side or min(VALUE_SIDES[0], useful)) / VALUE_SIDES[0]
+        largest = side or min(VALUE_SIDES[0], useful)
+        scale = largest / VALUE_SIDES[0]
+        # Labels are smooth if their thin structures are wider than a token of the smaller look.
         smooth = support.thickness * scale * VALUE_SIDES[1] > stride
         sizes = [sized(support, scale * wanted, stride) for wanted in VALUE_SIDES]
-        looks = tuple(Look(size, flipped, blurred=smooth) for size in sizes for flipped in (False, True)[: 1 + flip])
+        flips = (False, True) if flip else (False,)
+        looks = tuple(Look(size, flipped, blurred=smooth) for size in sizes for flipped in flips)
 
     coarse = min(COARSE_SIDE, native)
-    most = min(MOST_CELLS, MOST_OUTPUTS / support.encoding.task.channels) ** 0.5
-    grid = sized(support, max(coarse, min(CELLS_ACROSS / support.thickness, native, most)), STRIDE)
-    size = max(looks[0].size, (2 * grid[0], 2 * grid[1]))
+    needed = CELLS_ACROSS / support.thickness
+    affordable = min(MOST_CELLS, MOST_OUTPUTS / support.encoding.task.channels) ** 0.5
+    grid_side = max(coarse, min(needed, native, affordable))
+    grid = sized(support, grid_side, STRIDE)
+    refiner_input = 2 * grid[0], 2 * grid[1]
+    size = max(looks[0].size, refiner_input)  # the taller one; both have about the same shape
     return Plan(size, looks, sized(support, coarse, STRIDE), grid)

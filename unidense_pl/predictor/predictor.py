@@ -26,7 +26,7 @@ from unidense_pl.predictor.refiner import Refiner
 from unidense_pl.predictor.scores import Scores
 from unidense_pl.predictor.taskfile import read_task, write_task
 
-MOST_CLIPPED = 0.2  # of a 16-bit image's pixels
+MOST_CLIPPED = 0.2  # the share of a 16-bit image's pixels that may be brighter than the task's white
 
 
 class Predictor(DensePredictor):
@@ -70,15 +70,23 @@ class Predictor(DensePredictor):
 
     def save(self, path: str | Path) -> None:
         # Without a checkpoint any head is the task's own; the backbone is never tuned.
-        shared = ("network.backbone.",) if "architecture" in self.base else ("network.", "projections.")
+        without_checkpoint = "architecture" in self.base
+        shared = ("network.backbone.",) if without_checkpoint else ("network.", "projections.")
         state = self.viewer.state_dict()
         tensors = {name: tensor for name, tensor in state.items() if not name.removeprefix("model.").startswith(shared)}
-        record = {"base": self.base, "encoding": asdict(self.encoding), "plan": self.viewer.plan.record()}
-        write_task(Path(path).expanduser(), record | {"white": self.white, "ignore": self.ignore}, tensors)
+        record = {
+            "base": self.base,
+            "encoding": asdict(self.encoding),
+            "plan": self.viewer.plan.record(),
+            "white": self.white,
+            "ignore": self.ignore,
+        }
+        write_task(Path(path).expanduser(), record, tensors)
 
     def prepare(self, image: Picture) -> tuple[Tensor, tuple[int, int]]:
         pixels = read_image(image)
-        if self.white and (pixels[::4, ::4] > self.white).mean() > MOST_CLIPPED:
+        sample = pixels[::4, ::4]
+        if self.white and (sample > self.white).mean() > MOST_CLIPPED:
             raise UserError(
                 f"{name_of(image)} is brighter than this task's white, {self.white}, which the support images set. "
                 "Add one like it to them and adapt again."
@@ -107,5 +115,5 @@ def load(path: str | Path, checkpoint: str | Path | None = None) -> Predictor:
     refiner = None if plan.grid is None else Refiner(channels, isinstance(encoding, ClassEncoding))
     viewer = Viewer(task_model(base.network, base.meta, channels), plan, refiner)
     viewer.load_state_dict(viewer.state_dict() | tensors)
-    ignore = record["ignore"] and list(map(tuple, record["ignore"]))
+    ignore = None if record["ignore"] is None else [tuple(code) for code in record["ignore"]]
     return Predictor(viewer.to(best_device()), base.identity, encoding, record["white"], ignore)

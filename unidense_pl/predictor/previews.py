@@ -12,26 +12,32 @@ from unidense_pl.labels.support import nearest
 from unidense_pl.predictor.multiscale import shrink
 
 UNLABELLED = 0.5, 0.5, 0.5
+RED = 1, 0.2, 0.1
 
 
 def thumbnail(image: Tensor, size: Sequence[int], longest: int) -> Array:
     """A prepared `image` at its original `size`, or that shape with a side of `longest`."""
     scale = min(1, longest / max(size))
-    small = shrink(image, (max(1, round(size[0] * scale)), max(1, round(size[1] * scale))))
+    height = max(1, round(size[0] * scale))
+    width = max(1, round(size[1] * scale))
+    small = shrink(image, (height, width))
     return _bytes(small[0].permute(1, 2, 0).numpy())
 
 
 def class_colours(encoding: ClassEncoding) -> Array:
     """[classes + 1, 3]: the labels' own colours if they have any, and white for a class that the task lacks."""
     codes = np.array(encoding.codes)
-    numbers = np.arange(len(encoding.codes))
     if encoding.palette:
         colours = palette_table(encoding.palette)[codes[:, 0]]
+    elif codes.shape[1] == 3:
+        colours = codes
     else:
-        colours = (
-            codes if codes.shape[1] == 3 else _bytes(colormaps["tab20"]((2 * numbers + numbers // 10) % 20)[:, :3])
-        )
-    return np.vstack([colours, [255] * 3]).astype(np.uint8)
+        # tab20 has ten hues, each dark and then light. The first ten classes take the dark ones.
+        numbers = np.arange(len(codes))
+        entries = (2 * numbers + numbers // 10) % 20
+        colours = _bytes(colormaps["tab20"](entries)[:, :3])
+    white = [255, 255, 255]
+    return np.vstack([colours, white]).astype(np.uint8)
 
 
 def paint(encoding: Encoding, decided: Array, image: Array) -> Array:
@@ -41,7 +47,8 @@ def paint(encoding: Encoding, decided: Array, image: Array) -> Array:
     decided = np.nan_to_num(decided)
     if isinstance(encoding, ClassEncoding):
         colours = class_colours(encoding)
-        shown = (0.35 * image + 0.65 * colours[decided[..., 0].astype(int).clip(max=len(colours) - 1)]) / 255
+        numbers = decided[..., 0].astype(int).clip(max=len(colours) - 1)
+        shown = (0.35 * image + 0.65 * colours[numbers]) / 255
     else:
         scaled = encoding.scaled(decided)
         shown = scaled if scaled.shape[2] == 3 else colormaps["magma"](scaled.mean(2))[..., :3]
@@ -51,7 +58,8 @@ def paint(encoding: Encoding, decided: Array, image: Array) -> Array:
 def paint_errors(errors: Array, worst: float, image: Array) -> Array:
     """From black for none to red for `worst` or more."""
     errors = nearest(errors, image.shape[:2])[..., None]
-    return _bytes(np.where(np.isnan(errors), UNLABELLED, (errors / worst).clip(max=1) * (1, 0.2, 0.1)))
+    shown = (errors / worst).clip(max=1) * RED
+    return _bytes(np.where(np.isnan(errors), UNLABELLED, shown))
 
 
 def _bytes(colours: Array) -> Array:

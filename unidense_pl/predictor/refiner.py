@@ -13,6 +13,7 @@ STRIDE = 4  # of the U-Net's deepest level; the maps' sides are multiples of it
 REACH = 32  # no output depends on cells further away
 BAND_CELLS = 2**19  # in one pass, which bounds the memory for large images
 COLOUR_DEVIATION = 0.15
+FILTER_RADIUS = 4  # in cells, of which the filter takes every second one
 LOGIT_SCALE = 6.0  # from a regression on one-hot targets to logits, roughly
 
 
@@ -22,8 +23,9 @@ def follow_edges(maps: Tensor, image: Tensor) -> Tensor:
     height, width = maps.shape[-2:]
 
     def neighbours(x: Tensor) -> list[Tensor]:
-        padded = F.pad(x, [4] * 4, mode="replicate")
-        return [padded[..., y : y + height, x : x + width] for y in range(0, 9, 2) for x in range(0, 9, 2)]
+        padded = F.pad(x, [FILTER_RADIUS] * 4, mode="replicate")
+        offsets = range(0, 2 * FILTER_RADIUS + 1, 2)
+        return [padded[..., top : top + height, left : left + width] for top in offsets for left in offsets]
 
     distances = torch.cat([(other - image).square().mean(1, keepdim=True) for other in neighbours(image)], 1)
     weights = (distances * (-0.5 / COLOUR_DEVIATION**2)).softmax(1).split(1, 1)
@@ -36,7 +38,9 @@ def follow_edges(maps: Tensor, image: Tensor) -> Tensor:
 
 
 def _layer(inputs: int, outputs: int, halve: bool = False) -> nn.Sequential:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3 + halve, 1 + halve, 1), nn.LeakyReLU(0.1, inplace=True))
+    kernel = 4 if halve else 3
+    stride = 2 if halve else 1
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, padding=1), nn.LeakyReLU(0.1, inplace=True))
 
 
 class Refiner(nn.Module):
@@ -54,7 +58,8 @@ class Refiner(nn.Module):
 
     def __init__(self, channels: int, logits: bool) -> None:
         super().__init__()
-        self.scale, self.step = (LOGIT_SCALE, 1.0) if logits else (1.0, 0.25)
+        self.scale = LOGIT_SCALE if logits else 1.0  # a factor on the maps
+        self.step = 1.0 if logits else 0.25  # a factor on the correction
         self.guess = nn.Conv2d(channels, 16, 1)
         self.body = nn.ModuleDict(
             {
@@ -70,7 +75,7 @@ class Refiner(nn.Module):
         self.gain = nn.Parameter(torch.zeros(()))
         for name, parameter in self.named_parameters():
             if parameter.ndim > 1 and not name.startswith("correction"):
-                nn.init.kaiming_normal_(parameter, 0.5)
+                nn.init.kaiming_normal_(parameter, a=0.5)
             else:
                 nn.init.zeros_(parameter)
         self.register_buffer("mean", torch.zeros(3, 1, 1))
@@ -82,29 +87,39 @@ class Refiner(nn.Module):
         return (image - self.mean) / self.deviation
 
     def forward(self, image: Tensor, maps: Tensor) -> Tensor:
+        # Beside the image, it sees how each pixel differs from the mean of those around it.
         contrast = image - resize(F.avg_pool2d(image, 2 * STRIDE), image.shape[-2:])
         pixels = torch.cat([image, 3 * contrast], 1).contiguous(memory_format=torch.channels_last)
-        guess = F.conv2d(3 * maps, (self.guess.weight.flatten(1) @ self.ties)[..., None, None], self.guess.bias)
+        guess_weight = self.guess.weight.flatten(1) @ self.ties
+        guess = F.conv2d(3 * maps, guess_weight[..., None, None], self.guess.bias)
+
         fine = self.body["fine"](self.body["stem"](pixels) + guess)
         middle = self.body["middle"](fine)
         middle = self.body["rising"](middle + resize(self.body["deep"](middle), middle.shape[-2:]))
         last = self.body["last"](fine + resize(middle, fine.shape[-2:]))
-        weight = self.correction.weight.flatten(1)
-        bias = self.correction.bias
-        assert bias is not None
-        correction = F.conv2d(last, (self.ties @ weight)[..., None, None], bias @ self.ties).float()
-        gain = 1 + self.trust * ((3 * self.gain).exp() - 1)
+
+        assert self.correction.bias is not None
+        weight = self.ties @ self.correction.weight.flatten(1)
+        bias = self.correction.bias @ self.ties
+        correction = F.conv2d(last, weight[..., None, None], bias).float()
+        learned_gain = (3 * self.gain).exp()
+        gain = 1 + self.trust * (learned_gain - 1)
         return maps * (self.scale * gain) + correction * (self.step * self.trust)
 
     def whole(self, image: Tensor, maps: Tensor) -> Tensor:
         """For an image of any size, and maps as the readout gives them."""
-        image, height, width = self.standardise(image), image.shape[-2] // 2, image.shape[-1] // 2
+        height = image.shape[-2] // 2
+        width = image.shape[-1] // 2
+        image = self.standardise(image)
         maps = resize(follow_edges(maps, image), (height, width))
-        rows = max(REACH, BAND_CELLS // width // STRIDE * STRIDE)
+        fitting = BAND_CELLS // width
+        rows = max(REACH, fitting // STRIDE * STRIDE)  # of a band, as a multiple of the stride
         bands = []
         for top in range(0, height, rows):
+            # A band is refined with a margin above and below, which is then cut off.
             start = max(0, top - REACH)
             end = top + rows + REACH
             refined = self(image[..., 2 * start : 2 * end, :], maps[..., start:end, :])
-            bands.append(refined[..., top - start : top - start + rows, :])
+            margin = top - start
+            bands.append(refined[..., margin : margin + rows, :])
         return torch.cat(bands, 2)

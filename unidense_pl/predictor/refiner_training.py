@@ -22,19 +22,28 @@ from unidense_pl.predictor.refiner import Refiner, follow_edges
 from unidense_pl.progress import progress
 from unidense_pl.tasks.task import Classes, Task, labelled
 
-CROP = 48
+CROP = 48  # a crop's side, in cells
 BATCH = 8
-PASSES = 8
+PASSES = 8  # the crops cover the images about this many times
 LEAST_STEPS = 50
 MOST_STEPS = 600
 ADAM_RATE = 3e-3
 MUON_RATE = 0.02
-RISING, FALLING = 0.05, 0.7  # the shares of the steps over which the rates rise at first, and fall at the end
-ZOOM, STRETCH, TURN = 0.35, 0.175, 0.2  # the most, as logarithms and in radians
+RISING = 0.05  # the share of the steps over which the rates rise at first
+FALLING = 0.7  # the share over which they fall at the end
+# The most by which a crop is changed.
+ZOOM = 0.35  # as a logarithm
+STRETCH = 0.175  # as a logarithm
+TURN = 0.2  # in radians
+SHIFT = 0.35  # as a share of its side
+INSET = 0.4  # a crop's middle stays this share of its side away from the image's edges
 USUAL_TRUST = 0.7  # the readout errs in other places than the refiner, so a mixture beats both
-TRUSTS = {0.0: 0.9, USUAL_TRUST: 1.0, 1.0: 1.0}  # each with a factor on its error: a small gain on few images is luck
+# The trusts that are tried, each with a factor on its error. Zero is favoured, as a small gain on few images is luck.
+TRUSTS = {0.0: 0.9, USUAL_TRUST: 1.0, 1.0: 1.0}
 JUDGED_BATCHES = 16
-COMMON_SHARE, COMMON_COUNT = 0.65, 20  # a class in either this share or this count of the images is not rare
+# A class is rare if it is in fewer images than both this share of them and this count.
+COMMON_SHARE = 0.65
+COMMON_COUNT = 20
 
 Batch = tuple[Tensor, Tensor, Tensor]  # images, the readout's maps, labels
 
@@ -60,24 +69,29 @@ def train_refiner(
     maps = {n: follow_edges(held, image[None]) for (n, held), image in zip(held_out.items(), small, strict=True)}
 
     def batches(indices: list[int], count: int) -> Iterator[Batch]:
-        sources, centres = _centres(support, indices, [maps[n] for n in indices], count * BATCH, generator)
+        own_maps = [maps[index] for index in indices]
+        sources, centres = _centres(support, indices, own_maps, count * BATCH, generator)
         frames = _frames(centres, grid, classes, flip, generator)
         image_crops, label_crops = _cut(support, indices, sources, frames, grid)
         for rows in torch.arange(len(sources)).split(BATCH):
             images = refiner.standardise(image_crops[rows].to(device, torch.float32))
-            guesses = [_sample(maps[indices[sources[row]]], frames[row, None].to(device), CROP) for row in rows]
-            images = _disturb(images, generator) if classes else images  # values may depend on brightness
+            guesses = [_sample(own_maps[sources[row]], frames[row, None].to(device), CROP) for row in rows]
+            if classes:  # values may depend on brightness
+                images = _disturb(images, generator)
             yield images, torch.cat(guesses), label_crops[rows].to(device)
 
     def loss(twin: Refiner, batch: Batch) -> Tensor:
         images, guesses, labels = batch
         output = resize(twin(images, guesses).contiguous(), labels.shape[-2:])  # as a prediction is enlarged
-        return task.loss(output, labels).mean() + (_dice(task, output, labels) if classes else 0)
+        pixel_loss = task.loss(output, labels).mean()
+        return pixel_loss + _dice(task, output, labels) if classes else pixel_loss
 
     # For values such as depth it would only learn the support images by heart, so some are kept back to judge it.
     judges = [] if classes else list(maps)[1::3]
     pupils = [index for index in maps if index not in judges]
-    steps = min(max(PASSES * len(pupils) * math.prod(grid) // (BATCH * CROP**2), LEAST_STEPS), MOST_STEPS)
+    cells_to_see = PASSES * len(pupils) * math.prod(grid)
+    cells_per_step = BATCH * CROP**2
+    steps = min(max(cells_to_see // cells_per_step, LEAST_STEPS), MOST_STEPS)
     refiner.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     with progress(batches(pupils, steps), "refining", steps, disable=not verbose) as bar:
         _descend(refiner, bar, loss, steps)
@@ -89,7 +103,7 @@ def train_refiner(
         for share, handicap in TRUSTS.items():
             refiner.trust.fill_(share)
             errors[share] = handicap * sum(float(loss(refiner, batch)) for batch in unseen)
-        trust = min(errors, key=errors.__getitem__)
+        trust = min(errors, key=lambda share: errors[share])
     refiner.trust.fill_(trust)
     return refiner
 
@@ -102,7 +116,9 @@ def _descend(refiner: Refiner, batches: Iterable[Batch], loss: Callable[[Refiner
     optimizers = [torch.optim.Adam(others, ADAM_RATE, fused=True), Muon(kernels.values(), MUON_RATE)]
 
     def rate_scale(step: int) -> float:
-        return min((step + 1) / (RISING * steps), (1 - step / steps) / FALLING, 1)
+        rising = (step + 1) / (RISING * steps)
+        falling = (1 - step / steps) / FALLING
+        return min(rising, falling, 1)
 
     schedules = [LambdaLR(optimizer, rate_scale) for optimizer in optimizers]
     for batch in batches:
@@ -117,15 +133,21 @@ def _descend(refiner: Refiner, batches: Iterable[Batch], loss: Callable[[Refiner
 
 def _ties(support: Support, indices: list[int], size: tuple[int, int]) -> Tensor:
     """Rare classes share one correction. With their own, it would learn their few examples by heart and miss others."""
-    counts = torch.cat([support.encoding.task.targets(support.label(n, size)).amax((2, 3)) for n in indices]).sum(0)
-    rare = (counts < min(COMMON_SHARE * len(indices), COMMON_COUNT)).float()
-    return torch.diag(1 - rare) + rare.outer(rare) / rare.sum().clamp_min(1)
+    task = support.encoding.task
+    present = torch.cat([task.targets(support.label(n, size)).amax((2, 3)) for n in indices])  # [images, classes]
+    rare = (present.sum(0) < min(COMMON_SHARE * len(indices), COMMON_COUNT)).float()
+    keep_common = torch.diag(1 - rare)
+    average_rare = rare.outer(rare) / rare.sum().clamp_min(1)
+    return keep_common + average_rare
 
 
 def _centres(
     support: Support, indices: list[int], maps: list[Tensor], count: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Labelled places. For classes, a third each are drawn evenly, by true class and by predicted class."""
+    """`count` labelled places, as each one's image and its place there.
+
+    For classes, a third are drawn evenly, a third equally for each true class, and a third for each predicted class.
+    """
     task = support.encoding.task
     size = [2 * side for side in maps[0].shape[-2:]]
     labels = torch.cat([support.label(index, size) for index in indices])
@@ -135,36 +157,50 @@ def _centres(
         numbers = labels[:, 0].nan_to_num().long()
         totals = numbers[known].bincount(minlength=task.channels)
         chances += known / totals.clamp_min(1)[numbers] / totals.count_nonzero()
-        mass = sum(held.clamp_min(0).pow(3).sum((2, 3), keepdim=True) for held in maps) + 1
-        predicted = torch.cat([(held.clamp_min(0).pow(3) / mass).mean(1, keepdim=True) for held in maps]).cpu()
+        mass = sum(_confidence(held).sum((2, 3), keepdim=True) for held in maps) + 1  # of each class
+        predicted = torch.cat([(_confidence(held) / mass).mean(1, keepdim=True) for held in maps]).cpu()
         predicted = resize(predicted, size)[:, 0] * known
         chances += predicted / predicted.sum().clamp_min(1e-9)
     cumulative = chances.flatten().double().cumsum(0)
-    drawn = torch.searchsorted(cumulative, torch.rand(count, generator=generator).double() * cumulative[-1])
-    sources, rows, columns = torch.unravel_index(drawn, chances.shape)
-    return sources, torch.stack([(2 * columns + 1) / size[1], (2 * rows + 1) / size[0]], 1) - 1
+    draws = torch.rand(count, generator=generator).double() * cumulative[-1]
+    pixels = torch.searchsorted(cumulative, draws)
+    sources, rows, columns = torch.unravel_index(pixels, chances.shape)
+    x = (2 * columns + 1) / size[1] - 1
+    y = (2 * rows + 1) / size[0] - 1
+    return sources, torch.stack([x, y], 1)
+
+
+def _confidence(scores: Tensor) -> Tensor:
+    """The cube leaves little weight to a class where its score is low."""
+    return scores.clamp_min(0).pow(3)
 
 
 def _frames(centres: Tensor, grid: tuple[int, int], warp: bool, flip: bool, generator: torch.Generator) -> Tensor:
     """[crops, 2, 3]: from places in a crop to places in its image, near a centre. Unwarped, their cells coincide."""
-    cells = torch.tensor(grid[::-1])
+    cells = torch.tensor(grid[::-1])  # in x and y
     x, y, zoom, wide, tall, turn, mirror = 2 * torch.rand(7, len(centres), generator=generator) - 1
-    middle = (centres + 1) / 2 * cells + 0.35 * CROP * torch.stack([x, y], 1)
-    inset = (cells / 2).clamp(max=0.4 * CROP)
+    middle = (centres + 1) / 2 * cells  # counted in cells
+    middle = middle + SHIFT * CROP * torch.stack([x, y], 1)
+    inset = (cells / 2).clamp(max=INSET * CROP)
     middle = middle.clamp(inset, cells - inset).round()
 
-    scales = (warp * (ZOOM * zoom[:, None] + STRETCH * torch.stack([wide, tall], 1))).exp()
+    strength = 1.0 if warp else 0.0
+    log_scales = ZOOM * zoom[:, None] + STRETCH * torch.stack([wide, tall], 1)
+    scales = (strength * log_scales).exp()
     if flip:
         scales[:, 0] *= mirror.sign()
-    cosine, sine = (warp * TURN * turn).cos(), (warp * TURN * turn).sin()
-    turned = torch.stack([cosine, -sine, sine, cosine], 1).view(-1, 2, 2)
-    return torch.cat([turned * scales[:, None] * CROP / cells[:, None], (2 * middle / cells - 1)[..., None]], 2)
+    angle = strength * TURN * turn
+    rotation = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
+
+    linear = rotation * scales[:, None] * CROP / cells[:, None]
+    offset = 2 * middle / cells - 1
+    return torch.cat([linear, offset[..., None]], 2)
 
 
 def _cut(
     support: Support, indices: list[int], sources: Tensor, frames: Tensor, grid: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
-    """Large images are held one at a time."""
+    """The crops of the images and of the labels. Only one whole image is in memory at a time."""
     size = 2 * grid[0], 2 * grid[1]
     images = torch.empty(len(frames), 3, 2 * CROP, 2 * CROP, dtype=torch.float16)
     labels = None
@@ -174,7 +210,8 @@ def _cut(
             continue
         images[rows] = _sample(support.image(index, size), frames[rows], 2 * CROP).half()
         cut = _sample(support.label(index, size), frames[rows], 2 * CROP, "nearest")
-        labels = cut.new_empty(len(frames), *cut.shape[1:]) if labels is None else labels
+        if labels is None:
+            labels = cut.new_empty(len(frames), *cut.shape[1:])
         labels[rows] = cut
     assert labels is not None
     return images, labels
@@ -191,7 +228,8 @@ def _disturb(images: Tensor, generator: torch.Generator) -> Tensor:
     count = len(images)
     other = images.roll(1, 0)
     blend = 0.3 * torch.rand(count, 1, 1, 1, generator=generator).to(images.device)
-    contrast, brightness, tint = torch.randn(count, 5, 1, 1, generator=generator).to(images.device).split([1, 1, 3], 1)
+    draws = torch.randn(count, 5, 1, 1, generator=generator).to(images.device)
+    contrast, brightness, tint = draws.split([1, 1, 3], 1)
     images = images + blend * (other - other.mean((2, 3), keepdim=True))
     return images * (0.5 * contrast).exp() + 0.5 * brightness + 0.25 * tint
 

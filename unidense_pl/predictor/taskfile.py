@@ -11,7 +11,8 @@ from torch import Tensor
 from unidense_pl.errors import UserError
 from unidense_pl.files import check_format, write_bytes
 
-FORMAT, VERSION = "unidense-pl task", 2
+FORMAT = "unidense-pl task"
+VERSION = 2
 RECORD = "unidense"
 
 
@@ -20,19 +21,23 @@ def read_task(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise UserError(f"there is no task file at {path}. `unidense-pl adapt SUPPORT --out {path}` makes one.")
     try:
         with safe_open(path, "pt") as file:
-            record = json.loads((file.metadata() or {}).get(RECORD, "null"))
+            metadata = file.metadata() or {}
+            record = json.loads(metadata.get(RECORD, "null"))  # None without a record, which the check refuses
             check_format(record, FORMAT, VERSION, path)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, ValueError) as error:
         raise UserError(f"{path} is not a task file, or is damaged. `unidense-pl adapt` makes one.") from error
-    return _from_version_1(record, tensors) if record["version"] == 1 else (record, tensors)
+    if record["version"] == 1:
+        return _from_version_1(record, tensors)
+    return record, tensors
 
 
 def _from_version_1(record: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """It saw each image once, whole, and had no refiner."""
     size = record["size"]
     plan = {"size": size, "views": [{"size": size}], "coarse": size, "grid": None}
-    return record | {"plan": plan, "ignore": None}, {f"model.{name}": tensor for name, tensor in tensors.items()}
+    renamed = {f"model.{name}": tensor for name, tensor in tensors.items()}
+    return record | {"plan": plan, "ignore": None}, renamed
 
 
 def check_replaceable(path: Path) -> None:
@@ -47,4 +52,5 @@ def check_replaceable(path: Path) -> None:
 def write_task(path: Path, record: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     check_replaceable(path)
     metadata = {RECORD: json.dumps({"format": FORMAT, "version": VERSION, **record})}
-    write_bytes(path, save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, metadata))
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    write_bytes(path, save(on_cpu, metadata))
