@@ -1,5 +1,6 @@
 """The pretrained image and text encoders, by their Hugging Face names. A blueprint rebuilds one with no download."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ except ImportError as error:
 
 LEVELS = 4
 MAX_TOKENS = 64
+SPECIAL_TOKENS = 2  # a tokenizer may add one at the start and one at the end
 
 
 @contextmanager
@@ -29,14 +31,15 @@ def _loading(source: str, kind: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, AttributeError) as error:
+        first_line = str(error).strip().splitlines()[0]
         raise UserError(
-            f"cannot load {source!r} as {kind} ({str(error).strip().splitlines()[0][:200]}). Check the name; without "
+            f"cannot load {source!r} as {kind} ({first_line[:200]}). Check the name; without "
             "a network, run `hf download NAME --local-dir FOLDER` elsewhere and give the folder."
         ) from error
 
 
 def _pretrained(auto: Any, source: str, tower: str) -> Any:
-    """Of a model with two towers, such as CLIP, only one."""
+    """Of a model with two towers, such as CLIP, only `tower` is loaded."""
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     config = getattr(config, tower, config)
     if config.model_type == "vit_mae":
@@ -45,8 +48,10 @@ def _pretrained(auto: Any, source: str, tower: str) -> Any:
 
 
 def _shell(auto: Any, config: dict[str, Any]) -> Any:
+    """The model with its weights left unset, for a checkpoint to fill."""
     with no_init_weights():
-        return auto.from_config(transformers.AutoConfig.for_model(**_inert(config)), trust_remote_code=False)
+        settings = transformers.AutoConfig.for_model(**_inert(config))
+        return auto.from_config(settings, trust_remote_code=False)
 
 
 def _inert(config: Any) -> Any:
@@ -78,15 +83,16 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         rows, columns = (max(1, round(side / self.stride)) for side in images.shape[-2:])
-        mean, deviation = (images.new_tensor(self.blueprint[key])[:, None, None] for key in ("mean", "std"))
+        mean = images.new_tensor(self.blueprint["mean"])[:, None, None]
+        deviation = images.new_tensor(self.blueprint["std"])[:, None, None]
         pixels = (resize(images, (rows * self.stride, columns * self.stride)) - mean) / deviation
         options = {}
         if self.model.config.model_type == "vit_mae":  # it sorts its patches by this noise, even when it masks none
             options["noise"] = torch.arange(rows * columns, device=images.device).expand(len(images), -1)
-        _, *blocks = self.model(
-            pixels, interpolate_pos_encoding=True, output_hidden_states=True, **options
-        ).hidden_states
-        taps = (blocks[-(-len(blocks) * level // LEVELS) - 1] for level in range(1, LEVELS + 1))
+        states = self.model(pixels, interpolate_pos_encoding=True, output_hidden_states=True, **options).hidden_states
+        depth = len(states) - 1  # the first state is the input to the blocks
+        taps = (states[math.ceil(depth * level / LEVELS)] for level in range(1, LEVELS + 1))
+        # The patches are the last tokens, after any class token or registers.
         patches = (F.layer_norm(tokens[:, -rows * columns :], [self.width]) for tokens in taps)
         return [tokens.unflatten(1, (rows, columns)).permute(0, 3, 1, 2) for tokens in patches]
 
@@ -123,7 +129,8 @@ class TextEncoder(nn.Module):
     def forward(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         """[texts, tokens, width], and which of those tokens are no padding."""
         ids, kept = self.padded([self.tokenizer.encode(text).ids for text in texts])
-        return F.layer_norm(self.model(ids, attention_mask=kept).last_hidden_state, [self.width]), kept
+        tokens = self.model(ids, attention_mask=kept).last_hidden_state
+        return F.layer_norm(tokens, [self.width]), kept
 
     def pieces(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
@@ -132,10 +139,11 @@ class TextEncoder(nn.Module):
         longest = max(map(len, rows))
         device = self.table.device
         ids = torch.tensor([row + [self.end] * (longest - len(row)) for row in rows], device=device)
-        return ids, torch.tensor([[place < len(row) for place in range(longest)] for row in rows], device=device)
+        kept = torch.tensor([[place < len(row) for place in range(longest)] for row in rows], device=device)
+        return ids, kept
 
     def check_readable(self, texts: Sequence[str]) -> None:
-        """All words in letters that it lacks would mean the same to it."""
+        """Letters that the tokenizer lacks all become one unknown piece, so such words would all mean the same."""
         for text in texts:
             pieces = self.pieces(text)
             if self.blueprint["unknown"] in pieces or not pieces:
@@ -143,5 +151,5 @@ class TextEncoder(nn.Module):
                     f"the text encoder {self.source} lacks letters of {text!r}. Put it in English, or train with a "
                     "multilingual one, as in `--model.text_encoder FacebookAI/xlm-roberta-base`."
                 )
-            if len(pieces) >= MAX_TOKENS - 2:
+            if len(pieces) >= MAX_TOKENS - SPECIAL_TOKENS:
                 raise UserError(f"{text[:40]!r}... is too long: the limit is about {MAX_TOKENS // 2} words.")

@@ -12,7 +12,7 @@ from unidense_pl.language.sets import Captions, Classified, LabelledSet, Questio
 from unidense_pl.models.backbone import resize
 from unidense_pl.tasks.task import Masks, Values, labelled
 
-ABSENT_NAMES = 32  # the most that join those which a batch shows
+ABSENT_NAMES = 32  # a batch is trained on the names that it shows, and on up to this many that it does not
 # All tasks share Adam's moments, so a task whose gradients are far smaller would hardly move the neck.
 MASK_WEIGHT = 10
 VALUE_WEIGHT = 10
@@ -24,11 +24,14 @@ def loss_of(network: UniBoost, source: LabelledSet, batch: Batch, levels: Levels
         return _segmentation(network, source.names, batch, levels)
     if isinstance(source, Classified):
         logits = network.classify(levels, network.embed(source.names))
-        return F.cross_entropy(logits, torch.tensor(list(map(source.names.index, words)), device=logits.device))
+        truth = torch.tensor([source.names.index(name) for name in words], device=logits.device)
+        return F.cross_entropy(logits, truth)
     if isinstance(source, Captions):
-        pieces, kept = network.text.padded([[*network.text.pieces(text), network.text.end] for text in words])
+        captions = [[*network.text.pieces(text), network.text.end] for text in words]
+        pieces, kept = network.text.padded(captions)
         following = network.continuations(levels[FUSED][batch.owners], pieces[:, :-1])
-        return F.cross_entropy(network.spell(following[kept], network.piece_table()), pieces[kept])
+        logits = network.spell(following[kept], network.piece_table())
+        return F.cross_entropy(logits, pieces[kept])
     if isinstance(source, Questions):
         logits = network.answer(levels[FUSED][batch.owners], network.text(words))
         targets = torch.zeros(logits.shape)
@@ -40,12 +43,16 @@ def loss_of(network: UniBoost, source: LabelledSet, batch: Batch, levels: Levels
         targets = targets.to(logits.device)
         return F.cross_entropy(logits, targets / targets.sum(1, keepdim=True).clamp_min(1))
     assert batch.maps is not None
-    return VALUE_WEIGHT * Values(batch.maps.shape[1]).loss(values_of(network, source, batch, levels), batch.maps).mean()
+    task = Values(batch.maps.shape[1])
+    values = values_of(network, source, batch, levels)
+    return VALUE_WEIGHT * task.loss(values, batch.maps).mean()
 
 
 def values_of(network: UniBoost, source: LabelledSet, batch: Batch, levels: Levels) -> Tensor:
     """The head learns a change: to the image in restoration, and otherwise to the middle of the range."""
-    return network.regress(levels, batch.title, batch.images) + (batch.images if isinstance(source, Restored) else 0.5)
+    change = network.regress(levels, batch.title, batch.images)
+    start = batch.images if isinstance(source, Restored) else 0.5
+    return change + start
 
 
 def binary_maps(maps: Tensor, places: Tensor) -> Tensor:
@@ -59,13 +66,15 @@ def _segmentation(network: UniBoost, names: list[str], batch: Batch, levels: Lev
     places = torch.randperm(len(names)).to(maps.device)
     shown = torch.isin(places, maps)
     places = torch.cat([places[shown], places[~shown][:ABSENT_NAMES]])
-    logits = resize(
-        network.segment(levels, network.embed([names[place] for place in places.tolist()])), maps.shape[-2:]
-    )
+    embedded = network.embed([names[place] for place in places.tolist()])
+    logits = resize(network.segment(levels, embedded), maps.shape[-2:])
     truth = binary_maps(maps, places)
     found = logits.sigmoid() * labelled(maps)
     wanted = truth.nan_to_num()
-    dice = 1 - 2 * (found * wanted).sum((2, 3)) / (found + wanted).sum((2, 3)).clamp_min(1)
+    twice_both = 2 * (found * wanted).sum((2, 3))
+    either = (found + wanted).sum((2, 3))
+    dice = 1 - twice_both / either.clamp_min(1)
     present = wanted.any((2, 3))
     dice = (dice * present).sum(1) / present.sum(1).clamp_min(1)
-    return (MASK_WEIGHT * Masks(len(places)).loss(logits, truth) + dice).mean()
+    cross_entropy = Masks(len(places)).loss(logits, truth)
+    return (MASK_WEIGHT * cross_entropy + dice).mean()

@@ -75,11 +75,13 @@ def read_names(path: Path) -> dict[str, str]:
         else:
             listed = [line.strip() for line in text.strip().splitlines()]
             numbered = list(map(NUMBERED.fullmatch, listed))
-            if any(numbered) and all(numbered[1:]):  # perhaps under a heading, and with columns in between
+            # The first line may be a heading, and other columns may stand between an id and its name.
+            if any(numbered) and all(numbered[1:]):
                 listed = {match[1]: match[2].split("\t")[-1] for match in numbered if match}
         entries = enumerate(listed) if isinstance(listed, list) else listed.items()
         names = {str(key): RUN_TOGETHER.get(plain(name), plain(name)) for key, name in entries}
-    if blank := [key for key, name in names.items() if not name]:
+    blank = [key for key, name in names.items() if not name]
+    if blank:
         raise UserError(f"{path} has an empty name for {blank[0]}. Name it, as `{BACKGROUND}` if it is no class.")
     return names
 
@@ -89,8 +91,10 @@ def fold_names(fold: str | None) -> list[str]:
     if fold is None:
         return []
     benchmark, number = fold.split("-")
-    first = int(number)
-    return typed_names(PASCAL)[5 * first : 5 * first + 5] if benchmark == "pascal" else typed_names(COCO)[first::4]
+    index = int(number)
+    if benchmark == "pascal":
+        return typed_names(PASCAL)[5 * index : 5 * index + 5]
+    return typed_names(COCO)[index::4]
 
 
 class Vocabulary:
@@ -99,8 +103,11 @@ class Vocabulary:
     def __init__(self, names: Iterable[str]) -> None:
         self.names = {SPELLINGS.get(name, name) for name in map(plain, names)}
         self.names |= {spelling for spelling, name in SPELLINGS.items() if name in self.names}
-        words = self.names.union(*(OTHER_WORDS[name].split(",") for name in self.names & OTHER_WORDS.keys()))
-        self.pattern = re.compile(rf"\b({'|'.join(map(re.escape, words))})(e?s)?\b")
+        words = set(self.names)
+        for name in self.names & OTHER_WORDS.keys():
+            words.update(OTHER_WORDS[name].split(","))
+        any_word = "|".join(map(re.escape, words))
+        self.pattern = re.compile(rf"\b({any_word})(e?s)?\b")  # a whole word, or its plural
 
     def __contains__(self, name: str) -> bool:
         """ADE20K and ImageNet list a class's synonyms with commas."""

@@ -16,11 +16,12 @@ from unidense_pl.models.backbone import resize
 from unidense_pl.models.readout import Features, Readout
 
 EMBEDDING = 512
-TEMPERATURE = 0.07
-COLDEST = 0.01
+TEMPERATURE = 0.07  # at first
+COLDEST = 0.01  # the lowest temperature
+THRESHOLD = 0.2  # at first, the cosine above which a name fits
 FINEST = 4  # cells of the first level along a patch's side
 HEAD_WIDTH = 32
-PLACES = 8  # a side of the fusion's learned map of positions
+PLACES = 8  # the fusion learns positions on a square map of this side, and resizes it to each image's cells
 
 
 class Pyramid(nn.Module):
@@ -28,12 +29,9 @@ class Pyramid(nn.Module):
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.lateral = nn.ModuleList(
-            [
-                *(nn.Sequential(nn.Conv2d(inputs, width * by**2, 1), nn.PixelShuffle(by)) for by in (FINEST, 2, 1)),
-                nn.Sequential(nn.AvgPool2d(2, ceil_mode=True), nn.Conv2d(inputs, width, 1)),
-            ]
-        )
+        enlarging = [nn.Sequential(nn.Conv2d(inputs, width * by**2, 1), nn.PixelShuffle(by)) for by in (FINEST, 2, 1)]
+        halving = nn.Sequential(nn.AvgPool2d(2, ceil_mode=True), nn.Conv2d(inputs, width, 1))
+        self.lateral = nn.ModuleList([*enlarging, halving])
         self.layers = nn.ModuleList(
             nn.Sequential(nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU())
             for _ in self.lateral
@@ -41,9 +39,12 @@ class Pyramid(nn.Module):
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         levels: list[Tensor] = []
-        for lateral, layer, features in reversed(list(zip(self.lateral, self.layers, maps, strict=True))):
+        stages = list(zip(self.lateral, self.layers, maps, strict=True))
+        for lateral, layer, features in reversed(stages):  # from the coarsest, which each finer one builds on
             x = lateral(features)
-            levels.insert(0, layer(x + resize(levels[0], x.shape[-2:]) if levels else x))
+            if levels:
+                x = x + resize(levels[0], x.shape[-2:])
+            levels.insert(0, layer(x))
         return levels
 
 
@@ -59,7 +60,8 @@ class DenseHead(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor, images: Tensor) -> Tensor:
-        fine = self.pixels(4 * images - 2) + resize(self.expand(features), images.shape[-2:])
+        centred = 4 * images - 2  # from -2 to 2
+        fine = self.pixels(centred) + resize(self.expand(features), images.shape[-2:])
         return self.readout(Features(F.gelu(fine)))
 
 
@@ -71,18 +73,20 @@ class Alignment(nn.Module):
         self.image = nn.Linear(width, EMBEDDING)
         self.text = nn.Linear(text_width, EMBEDDING)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(TEMPERATURE)))
-        self.threshold = nn.Parameter(torch.tensor(0.2))
+        self.threshold = nn.Parameter(torch.tensor(THRESHOLD))
 
     def embed(self, tokens: Tensor, kept: Tensor) -> Tensor:
         """[N, EMBEDDING], from the mean of each name's tokens."""
-        return F.normalize(self.text((tokens * kept[..., None]).sum(1) / kept.sum(1, keepdim=True)).float(), dim=1)
+        mean = (tokens * kept[..., None]).sum(1) / kept.sum(1, keepdim=True)
+        return F.normalize(self.text(mean).float(), dim=1)
 
     def forward(self, features: Tensor, names: Tensor) -> Tensor:
         """[B, N, ...] for features of [B, D, ...]."""
         pixels = self.image(features.movedim(1, -1)).float()
         with torch.autocast(features.device.type, enabled=False):
             cosines = pixels @ names.T / pixels.norm(dim=-1, keepdim=True).clamp_min(1e-6)
-            return (cosines.movedim(-1, 1) - self.threshold) / self.log_temperature.exp().clamp_min(COLDEST)
+            temperature = self.log_temperature.exp().clamp_min(COLDEST)
+            return (cosines.movedim(-1, 1) - self.threshold) / temperature
 
 
 class Fusion(nn.Module):
@@ -98,12 +102,20 @@ class Fusion(nn.Module):
     def forward(self, features: Tensor, text: Tensor, kept: Tensor | None) -> Tensor:
         """[B, 1 + L, D]. A token sees those of the text that are `kept`, or with None, those before it."""
         cells = (features + resize(self.cells, features.shape[-2:])).flatten(2).mT
-        text = F.pad(text, (0, 0, 1, 0)) + self.places[: 1 + text.shape[1]]
+        text = F.pad(text, (0, 0, 1, 0))  # the start token, which is zero but for its place
+        text = text + self.places[: text.shape[1]]
         x = torch.cat([cells, text], 1)
-        first = cells.shape[1]
+
+        # In the mask, a row is a token that looks, and a column is one that is seen.
+        first = cells.shape[1]  # the start token's place
         place = torch.arange(x.shape[1], device=x.device)
-        visible = place <= place[:, None] if kept is None else F.pad(kept, (first + 1, 0), value=True)[:, None, None]
-        visible = (place < first) | (visible & (place[:, None] >= first))
+        if kept is None:
+            seen_by_text = place <= place[:, None]
+        else:
+            seen_by_text = F.pad(kept, (first + 1, 0), value=True)[:, None, None]
+        is_cell = place < first
+        is_text = ~is_cell
+        visible = is_cell | (seen_by_text & is_text[:, None])
         for block in self.blocks:
             x = block(x, attn_mask=visible)
         return self.norm(x[:, first:])

@@ -14,7 +14,8 @@ from unidense_pl.language.neck import Alignment, DenseHead, Fusion, Pyramid
 
 STAGE = "uniboost"
 FUSED = 2  # the pyramid's level on the encoder's own grid
-LONGEST_CAPTION = 40
+LONGEST_CAPTION = 40  # in word pieces
+LARGE_ENCODER = 1024  # from this width on, an image encoder gets a wider neck
 
 Levels = Sequence[Tensor]
 
@@ -35,7 +36,8 @@ class UniBoost(nn.Module):
         super().__init__()
         self.image = ImageEncoder(image_encoder, blueprints[0])
         self.text = TextEncoder(text_encoder, blueprints[1])
-        width = width or (512 if self.image.width < 1024 else 768)
+        if not width:
+            width = 512 if self.image.width < LARGE_ENCODER else 768
         self.answers = answers
         self.channels = channels
         self.arguments = {
@@ -79,12 +81,15 @@ class UniBoost(nn.Module):
         return self.alignment(levels[-1].mean((2, 3)), names)
 
     def regress(self, levels: Levels, title: str, images: Tensor) -> Tensor:
-        return self.dense[list(self.channels).index(title)](levels[0], images)
+        head = self.dense[list(self.channels).index(title)]
+        return head(levels[0], images)
 
     def answer(self, cells: Tensor, questions: tuple[Tensor, Tensor]) -> Tensor:
         """Logits of the `answers`, for the level `FUSED` of each question's image and for the encoded questions."""
         tokens, kept = questions
-        return self.choose(self.fusion(cells, self.read_question(tokens), kept)[:, 0]).float()
+        fused = self.fusion(cells, self.read_question(tokens), kept)
+        start_token = fused[:, 0]
+        return self.choose(start_token).float()
 
     def continuations(self, cells: Tensor, pieces: Tensor) -> Tensor:
         """What follows the start and each of `pieces`, for `spell`."""
@@ -98,10 +103,15 @@ class UniBoost(nn.Module):
         return F.normalize(self.text.table, dim=1)
 
     def caption(self, cells: Tensor, table: Tensor) -> list[str]:
-        """Greedily."""
+        """Takes the likeliest next piece until every caption has ended."""
         pieces = torch.zeros(len(cells), 0, dtype=torch.long, device=cells.device)
         end = self.text.end
-        while pieces.shape[1] < LONGEST_CAPTION and not (pieces == end).any(1).all():
-            following = self.spell(self.continuations(cells, pieces)[:, -1:], table).argmax(-1)
+        for _ in range(LONGEST_CAPTION):
+            ended = (pieces == end).any(1)
+            if ended.all():
+                break
+            last = self.continuations(cells, pieces)[:, -1:]
+            following = self.spell(last, table).argmax(-1)
             pieces = torch.cat([pieces, following], 1)
-        return [self.text.tokenizer.decode(row[: [*row, end].index(end)]).strip() for row in pieces.tolist()]
+        captions = (row[: row.index(end)] if end in row else row for row in pieces.tolist())
+        return [self.text.tokenizer.decode(caption).strip() for caption in captions]

@@ -31,7 +31,8 @@ def _load(checkpoint: Path, task: str) -> tuple[UniBoost, int]:
     network, header = UniBoost.load(checkpoint)
     if task not in header["tasks"]:
         raise UserError(f"{checkpoint} was not trained for {task}, only for {', '.join(header['tasks'])}.")
-    with best_precision(device := best_device()):
+    device = best_device()
+    with best_precision(device):
         network.image = precast(network.to(device).image)
     return network, header["size"]
 
@@ -39,7 +40,8 @@ def _load(checkpoint: Path, task: str) -> tuple[UniBoost, int]:
 def _prepare(image: Picture, side: int, most: int = 0) -> tuple[Tensor, tuple[int, int]]:
     """A square of `side`, or for a larger image of up to `most`."""
     pixels = read_image(image)
-    side = max(side, min(most, max(pixels.shape[:2])))
+    longest = max(pixels.shape[:2])
+    side = max(side, min(most, longest))
     return image_tensor(pixels, (side, side), None), (pixels.shape[0], pixels.shape[1])
 
 
@@ -73,7 +75,7 @@ class Segmenter(DensePredictor):
         image = shrink(prepared.to(self.names.device), (self.size, self.size))
         with best_precision(image.device):
             logits = self.network.segment(self.network.look(image), self.names)
-        return F.pad(logits, (0, 0, 0, 0, 1, 0))
+        return F.pad(logits, (0, 0, 0, 0, 1, 0))  # the background comes first, with a logit of zero
 
 
 def describe(
@@ -82,17 +84,25 @@ def describe(
     """Each image's caption, answer or class. Why an image could not be read goes into `failures`."""
     sources = list_images(images)
     names = None if classes is None else typed_names(classes)
-    if question is not None and not (question := plain(question)):
+    question = None if question is None else plain(question)
+    if question == "":
         raise UserError('--question is empty. Ask one, as "what colour is the chair?", or leave it out for captions.')
-    network, size = _load(checkpoint, (Questions if question else Classified if names else Captions).task)
+    if question:
+        task = Questions.task
+    elif names:
+        task = Classified.task
+    else:
+        task = Captions.task
+    network, size = _load(checkpoint, task)
     device = best_device()
     with best_precision(device):
         say = _speaker(network, question, names)
     prepared = readable(partial(_prepare, side=size), sources, failures)
     while batch := list(islice(prepared, BATCH)):
+        paths, tensors, _ = zip(*batch, strict=True)
         with best_precision(device):
-            said = say(network.look(torch.cat([image for _, image, _ in batch]).to(device)))
-        yield from zip((source for source, *_ in batch), said, strict=True)
+            said = say(network.look(torch.cat(tensors).to(device)))
+        yield from zip(paths, said, strict=True)
 
 
 def _speaker(network: UniBoost, question: str | None, names: list[str] | None) -> Callable[[list[Tensor]], list[str]]:
@@ -104,12 +114,18 @@ def _speaker(network: UniBoost, question: str | None, names: list[str] | None) -
 
         def answer(levels: list[Tensor]) -> list[str]:
             tokens, kept = (part.expand(len(levels[0]), *part.shape[1:]) for part in asked)
-            return [network.answers[n] for n in network.answer(levels[FUSED], (tokens, kept)).argmax(1).tolist()]
+            best = network.answer(levels[FUSED], (tokens, kept)).argmax(1)
+            return [network.answers[n] for n in best.tolist()]
 
         return answer
     if names:
         network.text.check_readable(names)
         embedded = network.embed(names)
-        return lambda levels: [names[n] for n in network.classify(levels, embedded).argmax(1).tolist()]
+
+        def classify(levels: list[Tensor]) -> list[str]:
+            best = network.classify(levels, embedded).argmax(1)
+            return [names[n] for n in best.tolist()]
+
+        return classify
     table = network.piece_table()
     return lambda levels: network.caption(levels[FUSED], table)

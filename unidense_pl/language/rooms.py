@@ -38,7 +38,10 @@ SEEN = [pair for pair in PAIRS if pair not in UNSEEN]
 WALL = 1
 FLOOR = 2
 FIRST_PAIR = 3
-LEAST_SHARE, NOISE = 0.015, 0.08  # of the picture, for each thing; and of white
+FLOOR_INDEX = 2  # among the solids that `walls` gives
+LEAST_SHARE = 0.015  # each thing covers at least this share of the picture
+NOISE = 0.08  # the deviation of the noise in the noisy images, as a share of white
+ANSWERS = 10  # VQA v2 has this many for each question
 
 Pair = tuple[str, str]
 
@@ -58,15 +61,21 @@ def render_named(out: Path, views: int, held_out: int, size: int, seed: int) -> 
 
 
 def _names(names: dict[Pair, str]) -> dict[int, str]:
-    return {FIRST_PAIR + PAIRS.index(pair): name for pair, name in names.items()}
+    return {_id_of(pair): name for pair, name in names.items()}
+
+
+def _id_of(pair: Pair) -> int:
+    return FIRST_PAIR + PAIRS.index(pair)
 
 
 def _render_scene(out: Path, size: int, seed: int, number: int) -> list[Pair]:
     """Returns its things from left to right."""
     rng = seeded(seed, out.name, number)
     name = f"{number:012d}.png"
+    # Outside the training split, every second scene has a pair that training never shows. They take turns.
     new = out.name != "train" and number % 2 == 0
-    colour, thing = first = UNSEEN[number // 2 % len(UNSEEN)] if new else SEEN[rng.integers(len(SEEN))]
+    first = UNSEEN[(number // 2) % len(UNSEEN)] if new else SEEN[rng.integers(len(SEEN))]
+    colour, thing = first
     others = [SEEN[index] for index in rng.permutation(len(SEEN)) if SEEN[index] != first]
     pairs = [
         first,
@@ -78,33 +87,48 @@ def _render_scene(out: Path, size: int, seed: int, number: int) -> list[Pair]:
         "images": as_bytes(255 * view.colour),
         "noisy": as_bytes(255 * (view.colour + rng.normal(0, NOISE, view.colour.shape))),
         "masks": view.classes,
-        "depth": (1000 * view.points[..., 2]).round().astype(np.uint16),
+        "depth": (1000 * view.points[..., 2]).round().astype(np.uint16),  # in millimetres
     }
     if number % 2 == 0:
         alone = SEEN[rng.integers(len(SEEN))]
         files[f"classes/{alone[1]}"] = as_bytes(255 * _view(rng, [alone], size).colour)
     for folder, pixels in files.items():
         write_bytes(out / folder / name, rendered_png(pixels))
-    return sorted(pairs, key=lambda pair: np.nonzero(view.classes == FIRST_PAIR + PAIRS.index(pair))[1].mean())
+
+    def mean_column(pair: Pair) -> float:
+        _, columns = np.nonzero(view.classes == _id_of(pair))
+        return float(columns.mean())
+
+    return sorted(pairs, key=mean_column)
 
 
 def _view(rng: np.random.Generator, pairs: list[Pair], size: int) -> View:
     """The things stand in a ring. It is drawn again until each can be seen."""
+    ids = [_id_of(pair) for pair in pairs]
+    radius = 0.85 if len(pairs) > 1 else 0.3
     while True:
         half = rng.uniform((2.0, 1.3, 3.2), (3.2, 1.6, 3.6))
         start = rng.uniform(0, 2 * np.pi)
-        solids = [replace(wall, label=FLOOR if n == 2 else WALL) for n, wall in enumerate(walls(rng, half))]
-        ids = [FIRST_PAIR + PAIRS.index(pair) for pair in pairs]
+        solids = [replace(wall, label=FLOOR if n == FLOOR_INDEX else WALL) for n, wall in enumerate(walls(rng, half))]
         for place, index in enumerate(rng.permutation(len(pairs))):
             colour, thing = pairs[index]
-            paint = replace(material(rng), colour=tuple(COLOURS[colour] * rng.uniform(0.85, 1.05, 3)), contrast=0.08)
-            scale = rng.uniform(0.9, 1.1, 3) * (0.7 / np.linalg.norm(reach_of(thing, np.ones(3)) * (1, 0.5, 1))) ** 0.8
-            position = turn(start + 2 * np.pi * place / len(pairs)) @ (0.85 if pairs[1:] else 0.3, 0, 0)
-            parts = build(thing, position, turn(rng.uniform(-0.8, 0.8)), scale, (paint, paint))
+            texture = material(rng)
+            shade = COLOURS[colour] * rng.uniform(0.85, 1.05, 3)
+            paint = replace(texture, colour=tuple(shade), contrast=0.08)
+            # Large things shrink and small ones grow, most of the way to one size.
+            bulk = np.linalg.norm(reach_of(thing, np.ones(3)) * (1, 0.5, 1))
+            scale = rng.uniform(0.9, 1.1, 3) * (0.7 / bulk) ** 0.8
+            angle = start + 2 * np.pi * place / len(pairs)
+            position = turn(angle) @ (radius, 0, 0)
+            rotation = turn(rng.uniform(-0.8, 0.8))
+            parts = build(thing, position, rotation, scale, (paint, paint))
             solids += [replace(part, label=ids[index]) for part in parts]
         eye = rng.uniform((-0.6, 1.3, 2.0), (0.6, 1.9, 2.6))
-        room = Room(half, solids, [], [], *lamp(rng, half))
-        view = photograph(room, rng, size, aimed(eye, rng.normal((0, 0.35, 0), 0.1) - eye, rng))
+        light, tint = lamp(rng, half)
+        room = Room(half, solids, sights=[], footprints=[], light=light, tint=tint)
+        target = rng.normal((0, 0.35, 0), 0.1)
+        camera = aimed(eye, target - eye, rng)
+        view = photograph(room, rng, size, camera)
         if all((view.classes == number).mean() >= LEAST_SHARE for number in ids):
             return view
 
@@ -120,7 +144,7 @@ def _write_texts(out: Path, scenes: list[list[Pair]], seed: int) -> None:
         for question, answer in _questions(seeded(seed, "questions", out.name, number), pairs):
             ids = {"image_id": number, "question_id": len(questions)}
             questions.append(ids | {"question": question})
-            answers.append(ids | {"multiple_choice_answer": answer, "answers": [{"answer": answer}] * 10})
+            answers.append(ids | {"multiple_choice_answer": answer, "answers": [{"answer": answer}] * ANSWERS})
     write_json(out / "captions.json", {"images": images, "annotations": captions})
     write_json(out / "questions.json", {"questions": questions})
     write_json(out / "answers.json", {"annotations": answers})
@@ -130,12 +154,13 @@ def _questions(rng: np.random.Generator, pairs: list[Pair]) -> list[tuple[str, s
     colours, things = zip(*pairs, strict=True)
     lone_thing = next(pair for pair in pairs if things.count(pair[1]) == 1)
     lone_colour = next(pair for pair in pairs if colours.count(pair[0]) == 1)
-    side = rng.integers(2)
+    ends = ("left", things[0]), ("right", things[-1])
+    side, thing_at_side = ends[rng.integers(2)]
     there = rng.random() < 0.5
     asked = rng.choice([thing for thing in OBJECTS if (thing in things) == there])
     return [
         (f"What colour is the {lone_thing[1]}?", lone_thing[0]),
         (f"What is the {lone_colour[0]} thing?", lone_colour[1]),
-        (f"What is on the {('left', 'right')[side]}?", things[-side]),
+        (f"What is on the {side}?", thing_at_side),
         (f"Is there a {asked}?", "yes" if there else "no"),
     ]

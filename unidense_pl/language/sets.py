@@ -30,10 +30,15 @@ class Text(NamedTuple):
     def credit(self) -> dict[str, float]:
         """VQA's accuracy for each answer: a third for each person who gave it, with each person left out in turn."""
         total = len(self.answers)
-        return {
-            answer: (n * min(1, (n - 1) / 3) + (total - n) * min(1, n / 3)) / total if total > 3 else n / total
-            for answer, n in Counter(self.answers).items()
-        }
+        counts = Counter(self.answers)
+        if total <= 3:  # too few people to leave one out
+            return {answer: count / total for answer, count in counts.items()}
+        credits = {}
+        for answer, count in counts.items():
+            without_a_giver = min(1, (count - 1) / 3)
+            without_another = min(1, count / 3)
+            credits[answer] = (count * without_a_giver + (total - count) * without_another) / total
+        return credits
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,8 @@ class LabelledSet:
 
     def read(self, row: int, side: int, size: int, corner: Sequence[float]) -> tuple[Tensor, Tensor | None]:
         """The image and its maps, as squares of `side`. Training is at `size`."""
-        return image_tensor(read_image(self.images[row]), (side, side), None), self.maps(row, (side, side))
+        image = image_tensor(read_image(self.images[row]), (side, side), None)
+        return image, self.maps(row, (side, side))
 
     def texts(self, row: int) -> Sequence[Text]:
         return ()
@@ -89,14 +95,14 @@ class Segments(LabelledSet):
         places: dict[str | None, float] = {name: place for place, name in enumerate(self.names)}
         places |= {BACKGROUND: NO_CLASS, None: math.nan}
         numbers = {key: places[name] for key, name in self.classes.items()}
-        ids, inverse = np.unique(nearest(mask_ids(self.labels[row]), size), return_inverse=True)
-        return torch.tensor([numbers.get(key, math.nan) for key in ids.tolist()]).float()[inverse][None, None]
+        mask = nearest(mask_ids(self.labels[row]), size)
+        ids, inverse = np.unique(mask, return_inverse=True)
+        table = torch.tensor([numbers.get(key, math.nan) for key in ids.tolist()]).float()
+        return table[inverse][None, None]
 
     def without(self, held_out: Vocabulary) -> Self:
-        return replace(
-            self,
-            classes={k: None if not name or held_out.mentioned(name) else name for k, name in self.classes.items()},
-        )
+        classes = {key: name if name and not held_out.mentioned(name) else None for key, name in self.classes.items()}
+        return replace(self, classes=classes)
 
     def fingerprint(self) -> object:
         return self.classes, self.checksum
@@ -104,7 +110,8 @@ class Segments(LabelledSet):
 
 def mask_ids(source: Path | Drawing) -> Array:
     label = source.draw() if isinstance(source, Drawing) else read_label(source)
-    if label.lossy or (label.pixels.shape[2] > 1 and np.ptp(label.pixels, 2).any()):
+    in_colour = label.pixels.shape[2] > 1 and np.ptp(label.pixels, axis=2).any()  # its channels differ somewhere
+    if label.lossy or in_colour:
         raise UserError(f"{source} holds colours or is lossy. Save masks as PNG files of class ids.")
     return label.pixels[..., 0]
 
@@ -159,11 +166,16 @@ class Restored(LabelledSet):
     labels: Sequence[Path]
 
     def read(self, row: int, side: int, size: int, corner: Sequence[float]) -> tuple[Tensor, Tensor]:
-        """A window of `size` pixels at that share of its way across, since shrinking would average the noise out."""
+        """A window of `size` pixels, since shrinking the whole image would average the noise out.
+
+        `corner` says how far down and across the window is, each from 0 to 1.
+        """
         flawed = read_image(self.images[row])
         clean = read_image(self.labels[row])
         if flawed.shape != clean.shape:
             raise UserError(f"{self.images[row]} and {self.labels[row]} differ in size. Replace one.")
-        top, left = (round(share * max(0, length - size)) for share, length in zip(corner, clean.shape, strict=False))
+        height, width = clean.shape[:2]
+        top = round(corner[0] * max(0, height - size))
+        left = round(corner[1] * max(0, width - size))
         window = slice(top, top + size), slice(left, left + size)
         return image_tensor(flawed[window], (side, side), None), image_tensor(clean[window], (side, side), None)

@@ -14,7 +14,7 @@ import numpy as np
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.images import IMAGE_SUFFIXES, read_image
-from unidense_pl.labels.inference import parse_ignore
+from unidense_pl.labels.inference import NO_MARKER, parse_ignore
 from unidense_pl.labels.pairs import Pairs, find_pairs, list_files
 from unidense_pl.labels.polygons import Drawing, parsing
 from unidense_pl.labels.support import check_shapes, read_support
@@ -35,8 +35,8 @@ from unidense_pl.progress import progress
 
 SPLIT = "{split}"
 PATHS = "images", "labels", "names", "questions", "subset"
-SAMPLE = 100  # labels from which the range of values is taken
-VOID = 255
+SAMPLE = 100  # the range of values is taken from up to this many labels
+VOID = 255  # the id of unlabelled pixels, unless the names say otherwise
 
 
 @dataclass
@@ -68,11 +68,13 @@ class _Files:
     def __init__(self, title: str, source: Source, root: Path, split: str) -> None:
         self.title = title
         self.source = source
-        given = {key: path for key in PATHS if (path := getattr(source, key)) is not None}
-        if len(source.splits) > 1 and not any(SPLIT in path for key, path in given.items() if key != "names"):
+        given = {key: getattr(source, key) for key in PATHS if getattr(source, key) is not None}
+        splits_differ = any(SPLIT in path for key, path in given.items() if key != "names")
+        if len(source.splits) > 1 and not splits_differ:
             raise UserError(f"the set {title} would be scored on its training images. Put {SPLIT} in one of its paths.")
         self.paths = {key: root / Path(path.replace(SPLIT, split)).expanduser() for key, path in given.items()}
-        if absent := [path for path in self.paths.values() if not path.exists()]:
+        absent = [path for path in self.paths.values() if not path.exists()]
+        if absent:
             hint = "" if root.exists() else f" For rendered rooms, run `unidense-pl render --named --out {root}`."
             raise UserError(f"the set {title} needs {absent[0]}, which is not there.{hint}")
         self.subset = None
@@ -95,8 +97,9 @@ class _Files:
 
     def described(self, texts: Mapping[Path, list[Text]]) -> tuple[list[Path], list[list[Text]]]:
         images = sorted(filter(self.wanted, texts))
-        if absent := next((image for image in images if not image.is_file()), None):
-            raise UserError(f"{self['labels']} describes {absent}, which is not there. List the others as `subset`.")
+        for image in images:
+            if not image.is_file():
+                raise UserError(f"{self['labels']} describes {image}, which is not there. List the others as `subset`.")
         return images, [texts[image] for image in images]
 
 
@@ -113,13 +116,15 @@ def _segments(files: _Files) -> LabelledSet:
     images, labels = files.pairs()
     names: dict[int, str | None] = {0: BACKGROUND, VOID: None}
     if not labels or isinstance(labels[0], Drawing):
-        names |= {key: plain(name) for drawing in labels[:1] for key, name in drawing.names.items()}
+        if labels:  # all drawings have the same names
+            names |= {key: plain(name) for key, name in labels[0].names.items()}
         surveys: Iterable[tuple[set[int], int]] = map(_survey_drawing, labels)
     else:
         with parsing(files["names"]):
             names |= {int(key): name for key, name in read_names(files["names"]).items()}
         surveys = parallel_map(_survey_mask, zip(images, labels, strict=True))
-    names |= {int(code[0]): None for code in parse_ignore(files.source.ignore) or () if code}
+    ignored = parse_ignore(files.source.ignore) or []
+    names |= {int(code[0]): None for code in ignored if code != NO_MARKER}
     shown = set()
     checksum = 0
     for label, (ids, own) in zip(labels, progress(surveys, f"checking {files.title}", len(labels)), strict=True):
@@ -132,9 +137,11 @@ def _segments(files: _Files) -> LabelledSet:
 
 def _survey_mask(pair: tuple[Path, Path]) -> tuple[set[int], int]:
     """Its ids and its checksum."""
-    ids = mask_ids(pair[1])
-    check_shapes(pair[0], read_image(pair[0]).shape, str(pair[1]), ids.shape)
-    return set(map(int, np.unique(ids[np.isfinite(ids)]))), zlib.crc32(ids.tobytes())
+    image, mask = pair
+    ids = mask_ids(mask)
+    check_shapes(image, read_image(image).shape, str(mask), ids.shape)
+    shown = np.unique(ids[np.isfinite(ids)])
+    return set(map(int, shown)), zlib.crc32(ids.tobytes())
 
 
 def _survey_drawing(drawing: Drawing) -> tuple[set[int], int]:
@@ -155,8 +162,10 @@ def _captions(files: _Files) -> LabelledSet:
 
 def _questions(files: _Files) -> LabelledSet:
     """An image's id is the number that its name ends with."""
-    found = list_files(files["images"], IMAGE_SUFFIXES)
-    images = {int(digits[0]): image for image in found if (digits := re.search(r"\d+$", image.stem))}
+    images = {}
+    for image in list_files(files["images"], IMAGE_SUFFIXES):
+        if digits := re.search(r"\d+$", image.stem):
+            images[int(digits[0])] = image
     with parsing(files["labels"]):
         answers = {
             entry["question_id"]: tuple(plain(given["answer"]) for given in entry["answers"])
@@ -167,7 +176,8 @@ def _questions(files: _Files) -> LabelledSet:
         for entry in json.loads(files["questions"].read_bytes())["questions"]:
             if not answers.get(entry["question_id"]):
                 raise ValueError(f"question {entry['question_id']} has no answer in {files['labels']}")
-            image = images.get(int(entry["image_id"]), files["images"] / f"{entry['image_id']}.jpg")
+            absent = files["images"] / f"{entry['image_id']}.jpg"  # a name for the error, if no file has this id
+            image = images.get(int(entry["image_id"]), absent)
             texts[image].append(Text(plain(entry["question"]), answers[entry["question_id"]]))
     return Questions(*files.described(texts))
 
@@ -189,8 +199,9 @@ def _values(files: _Files) -> LabelledSet:
     images, labels = files.pairs()
     if not images:
         return LabelledSet(images)
-    sample = slice(None, None, len(images) // SAMPLE + 1)
-    support = read_support(Pairs(images[sample], labels[sample]), "values", parse_ignore(files.source.ignore))
+    every = len(images) // SAMPLE + 1
+    sample = Pairs(images[::every], labels[::every])
+    support = read_support(sample, "values", parse_ignore(files.source.ignore))
     return Measured(images, replace(support, images=images, labels=labels))
 
 
