@@ -10,7 +10,7 @@ import argparse
 import io
 import tempfile
 import time
-from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,7 @@ from unidense_pl.data.rooms.scene import furnish
 from unidense_pl.data.taskonomy.files import BUILDINGS, KINDS, file_name
 
 DISTINCT_VIEWS = 8
+BATCH = 16
 TRAINING_VIEWS = 275_000
 NOISE = {"rgb": 1, "normal": 2, "principal_curvature": 3, "reshading": 2, "keypoints3d": 60, "edge_occlusion": 3}
 
@@ -59,24 +60,24 @@ def time_loader(shards: str) -> None:
     """One epoch on one core, as a worker reads it, and then the labels, which training makes on the device."""
     import torch
 
-    from unidense_pl.data.batches import read_views
-    from unidense_pl.data.episodes import training_batch
-    from unidense_pl.data.loader import loader
+    from unidense_pl.data.loader import StreamLoader
     from unidense_pl.data.shards import Shards, Split
+    from unidense_pl.data.stream import Stream, image_sets
     from unidense_pl.tasks.taskonomy import TASKONOMY
 
     torch.set_num_threads(1)
     train = Split(Shards(shards), "train")
-    steps = [[training_batch(train, set(KINDS), step, 16, 0)] for step in range(len(train.index) // 16)]
+    stream = Stream(train, image_sets(TASKONOMY.tasks), BATCH, size=256, seed=0)
+    steps = len(train.index) // BATCH
     start = time.perf_counter()
     labelling = 0.0
-    for (views,) in loader(partial(read_views, {"train": train}, 256), lambda: iter(steps), workers=0):
+    for (views,) in islice(StreamLoader(stream, lambda: 0, range(BATCH), workers=0), steps):
         before = time.perf_counter()
         for task in TASKONOMY.tasks:
             views.labels(task)
         labelling += time.perf_counter() - before
     total = time.perf_counter() - start
-    count = 16 * len(steps)
+    count = BATCH * steps
     print(f"{count / (total - labelling):.0f} views/s ({count / total:.0f} with all labels made on that core too)")
 
 

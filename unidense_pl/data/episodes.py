@@ -49,11 +49,11 @@ class Episode(NamedTuple, Generic[Content]):
 
     @property
     def title(self) -> str:
-        return _title(self.task, self.class_name)
+        return episode_title(self.task, self.class_name)
 
 
-def _title(task: str, class_name: str | None) -> str:
-    return task if class_name is None else f"{task}: {class_name}"
+def episode_title(task: str, class_name: str | None) -> str:
+    return task if class_name in (None, task) else f"{task}: {class_name}"
 
 
 def spread_evenly(rows: Rows, most: int | None) -> Rows:
@@ -70,7 +70,7 @@ class Problem(NamedTuple):
 
     @property
     def title(self) -> str:
-        return _title(self.task.name, self.class_name)
+        return episode_title(self.task.name, self.class_name)
 
 
 def problems(

@@ -31,7 +31,8 @@ def listed_classes(entry: TaskEntry, support: Support) -> dict[str, int]:
         number = _class_number(word, support, encoding)
         if number in found.values():
             raise UserError(f"`classes` has the class {word} twice.")
-        found[title or _titles(encoding)[number]] = number
+        unnamed = entry.name if len(entry.classes) == 1 and not encoding.names else _titles(encoding)[number]
+        found[title or unnamed] = number
     return found
 
 

@@ -171,7 +171,9 @@ class _Preparation:
         place = {"file": labels.file, "image_set": labels.image_set, "first_bit": labels.first_bit}
         by_class = {title: Counter(splits[_showing(labels, number)].tolist()) for title, number in listed.items()}
         self.notes += scarcity_notes(entry.name, counts, by_class)
-        description = task_line(entry.name, counts, by_class, encoding, as_settings(labels.support.remarks()))
+        first_to_use_them = next(other for other in self.tasks_file.tasks if other.source == entry.source) is entry
+        remarks = as_settings(labels.support.remarks()) if first_to_use_them else ""
+        description = task_line(entry.name, counts, by_class, encoding, remarks)
         return define_task(entry, encoding, listed, **place), description
 
     def _views(self, split: str) -> Iterator[OwnView]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
+from unidense_pl.data.episodes import episode_title
 from unidense_pl.data.manifest import SPLITS
 from unidense_pl.data.own.splits import USUAL_SHOTS
 from unidense_pl.data.own.tasks_file import TaskEntry
@@ -15,17 +16,16 @@ Counts = Counter[str]  # of images in each split
 
 
 def task_line(name: str, images: Counts, by_class: Mapping[str, Counts], encoding: Encoding, remarks: str) -> str:
-    shown = "; ".join(f"{title} is in {_counted(counts)}" for title, counts in by_class.items())
-    return f"{name}: {_counted(images)} images; {shown or encoding.describe()}.{remarks}"
-
-
-def _counted(counts: Counts) -> str:
-    return ", ".join(f"{counts[split]} {split}" for split in SPLITS)
+    shown = "; ".join(
+        f"{title} is in {', '.join(str(counts[split]) for split in SPLITS)}" for title, counts in by_class.items()
+    )
+    counted = ", ".join(f"{images[split]} {split}" for split in SPLITS)
+    return f"{name}: {counted} images; {shown or encoding.describe()}.{remarks}"
 
 
 def scarcity_notes(name: str, images: Counts, by_class: Mapping[str, Counts]) -> Iterator[str]:
     """What would stop `test`, said before any training."""
-    problems = {f"{name}: {title}": counts for title, counts in by_class.items()} or {name: images}
+    problems = {episode_title(name, title): counts for title, counts in by_class.items()} or {name: images}
     for title, counts in problems.items():
         if not counts["train"] or not counts["test"]:
             yield f"{title} is in no {'test' if counts['train'] else 'training'} image, so `test` cannot score it."
