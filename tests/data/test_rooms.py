@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-import torch
 from helpers import cli, refusal
 from PIL import Image
 
-from unidense_pl.data.batches import Views, _stack
+from unidense_pl.data.batches import Views
 from unidense_pl.data.rooms.labels import view_files
 from unidense_pl.data.rooms.raycast import photograph, unit
 from unidense_pl.data.rooms.scene import furnish
@@ -25,8 +24,7 @@ def normals_of(points):
 def test_normals_follow_from_depth_also_when_mirrored(seed):
     scene = view(seed)
     for flip, points in ((False, scene.points), (True, scene.points[:, ::-1] * [-1, 1, 1])):
-        files = {"normal": _stack([view_files(scene)["normal"]], [flip])}
-        labels = Views(["view"], files, torch.tensor([flip])).labels(TASKONOMY.task("normal"))
+        labels = Views.stacked(["view"], [view_files(scene)], [flip], 0).labels(TASKONOMY.task("normal"))
         cosine = ((2 * labels[0].permute(1, 2, 0).numpy() - 1) * normals_of(points)).sum(-1)
         assert np.quantile(cosine, 0.3) > 0.98
 

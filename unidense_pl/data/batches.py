@@ -1,6 +1,6 @@
 """Batches of views, and reading those that an episode or a validation asks for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +23,17 @@ class Views(NamedTuple):
 
     @classmethod
     def stacked(
-        cls, keys: list[str], views: Sequence[Mapping[str, Pixels]], flips: list[bool], image_set: int
+        cls, keys: list[str], views: Iterable[Mapping[str, Pixels]], flips: list[bool], image_set: int
     ) -> "Views":
-        files = {file: _stack([view[file] for view in views], flips) for file in views[0]}
+        """Each view is copied as it comes, while it is in the processor's cache, and its memory serves the next."""
+        arrays: dict[str, Pixels] = {}
+        for row, (view, flip) in enumerate(zip(views, flips, strict=True)):
+            for file, pixels in view.items():
+                planes = np.atleast_3d(pixels).transpose(2, 0, 1)
+                if file not in arrays:
+                    arrays[file] = np.empty((len(keys), *planes.shape), planes.dtype)
+                arrays[file][row] = planes[..., ::-1] if flip else planes
+        files = {file: torch.from_numpy(array) for file, array in arrays.items()}
         return cls(keys, files, torch.tensor(flips), image_set)
 
     @classmethod
@@ -54,13 +62,5 @@ def read_views(splits: Mapping[str, Split], size: int, item: Request | Episode[R
     if isinstance(item, Episode):
         return item._replace(support=read_views(splits, size, item.support), query=read_views(splits, size, item.query))
     split = splits[item.split]
-    views = [split.read(row, item.files, size) for row in item.rows]
+    views = (split.read(row, item.files, size) for row in item.rows)
     return Views.stacked([split.key(row) for row in item.rows], views, item.flips, item.image_set)
-
-
-def _stack(maps: list[Pixels], flips: list[bool]) -> Tensor:
-    planes = [np.atleast_3d(pixels).transpose(2, 0, 1) for pixels in maps]
-    stacked = np.empty((len(planes), *planes[0].shape), planes[0].dtype)  # np.stack would keep channels last
-    for target, source, flip in zip(stacked, planes, flips, strict=True):
-        target[:] = source[..., ::-1] if flip else source
-    return torch.from_numpy(stacked)

@@ -17,7 +17,7 @@ from unidense_pl.data.seeds import seeded
 from unidense_pl.data.shards import Sample, Split
 from unidense_pl.tasks.benchmark import BenchmarkTask
 
-BUFFERED_VIEWS = 128  # in all lanes' shuffle buffers together; `prepare` has already shuffled the views of a shard
+BUFFERED_VIEWS = 64  # in all lanes' shuffle buffers together; `prepare` has already shuffled the views of a shard
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Stream:
             for image_set, own in zip(self.sets, readers, strict=True):
                 samples = [next(reader) for reader in own]
                 keys = [sample["__key__"] for sample in samples]
-                views = [self.split.decode(sample, image_set.files, self.size) for sample in samples]
+                views = (self.split.decode(sample, image_set.files, self.size) for sample in samples)
                 batch.append(Views.stacked(keys, views, (flips & image_set.flippable).tolist(), image_set.number))
             yield batch
 

@@ -71,9 +71,9 @@ class BenchmarkTask:
 
     def _with_holes(self, labels: Tensor, files: Mapping[str, Tensor]) -> Tensor:
         if files[self.file].is_floating_point():
-            labels = labels.masked_fill(files[self.file].isnan().any(1, keepdim=True), math.nan)
+            labels.masked_fill_(files[self.file].isnan().any(1, keepdim=True), math.nan)
         if self.holes is not None:
-            labels = labels.masked_fill(files[self.holes.file].float() >= self.holes.least, math.nan)
+            labels.masked_fill_(files[self.holes.file].float() >= self.holes.least, math.nan)
         return labels
 
 
