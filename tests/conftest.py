@@ -1,10 +1,15 @@
+import functools
 import shutil
+import threading
+from collections import Counter
+from http.server import ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import torch
 import yaml
 from helpers import cli, save_diffusion, save_tiny_vit
+from lab import write_lab
 from scenes import write_set
 
 
@@ -15,10 +20,28 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def shard_cache(tmp_path_factory, monkeypatch):
-    """Each test starts with none, and leaves none in the user's home."""
+    """Each test starts with none. A command in another process has to be given it."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr("unidense_pl.data.store.user_cache_path", lambda _: folder)
     return folder / "shards"
+
+
+@pytest.fixture
+def serve(shards):
+    """Starts a server and gives its URL. `serve.fetched` counts the requests for each shard."""
+    servers = []
+
+    def start(handler, folder=shards):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(handler, directory=folder))
+        server.fetched = start.fetched
+        servers.append(server)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        return f"http://127.0.0.1:{server.server_port}"
+
+    start.fetched = Counter()
+    yield start
+    for server in servers:
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")
@@ -47,6 +70,14 @@ def shards(home, raw):
     """Three uneven training shards, and one each for validation and test."""
     cli("prepare", raw, "--out", home / "shards", "--size", 64, "--shard-views", 17)
     return home / "shards"
+
+
+@pytest.fixture(scope="session")
+def lab(home):
+    """A user's own tasks, with their shards in `shards`."""
+    folder = write_lab(home / "lab")
+    cli("prepare", folder / "tasks.yaml", "--out", folder / "shards", "--size", 32, "--shard-views", 4)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -60,6 +60,16 @@ def scores(runs):
     return json.loads(path.read_text())
 
 
+def all_stages(*options, pretrain=()):
+    cli("fit", "--config", "pretrain.yaml", *options, *pretrain)
+    cli("fit", "--config", "meta.yaml", *options)
+    cli("test", *options)
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
 def changed(before, after):
     return {name for name in before if not torch.equal(before[name], after[name])}
 

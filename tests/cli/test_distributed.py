@@ -1,19 +1,14 @@
 """Two real processes over gloo, against one process on the same global work."""
 
-import functools
-import json
 import socket
 import sys
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 import torch
-from helpers import cli, finish, scores, spawn, weights
+from helpers import cli, finish, logged, scores, spawn, weights
+from servers import Files, RangedFiles
 
 from unidense_pl.checkpoints import read_checkpoint
-from unidense_pl.data.shards import Shards, Split
 
 TWO_RANKS = "--trainer.strategy=ddp", "--trainer.devices=2"
 RECORD_RANKS = """
@@ -31,50 +26,6 @@ class RecordRanks(Callback):
         path = f"{trainer.default_root_dir}/rank{trainer.global_rank}.pt"
         torch.save((self.episodes, module.meta.state_dict()), path)
 """
-
-
-class Files(SimpleHTTPRequestHandler):
-    """Python's own server, which ignores ranges."""
-
-    def log_message(self, *_):
-        pass
-
-
-class RangedFiles(Files):
-    def do_GET(self):
-        if "Range" not in self.headers:
-            return super().do_GET()
-        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        content = Path(self.translate_path(self.path)).read_bytes()[first : last + 1]
-        self.send_response(206)
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        return self.wfile.write(content)
-
-
-@pytest.fixture
-def serve(shards):
-    servers = []
-
-    def start(handler):
-        servers.append(ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(handler, directory=shards)))
-        threading.Thread(target=servers[-1].serve_forever, daemon=True).start()
-        return f"http://127.0.0.1:{servers[-1].server_port}"
-
-    yield start
-    for server in servers:
-        server.shutdown()
-
-
-def test_a_servers_passing_error_is_outlasted(serve, shards):
-    failures = [503]
-
-    class Flaky(RangedFiles):
-        def do_GET(self):
-            return self.send_error(failures.pop()) if failures and "Range" in self.headers else super().do_GET()
-
-    remote, local = (Split(Shards(where), "val").read(3, ["rgb"], 64)["rgb"] for where in (serve(Flaky), str(shards)))
-    assert not failures and (remote == local).all()
 
 
 def two_devices(*arguments, **options):
@@ -96,17 +47,16 @@ def two_nodes(*arguments, **options):
 LAUNCHES = pytest.mark.parametrize("launch", [two_devices, pytest.param(two_nodes, marks=pytest.mark.slow)])
 
 
-def logged(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
 @LAUNCHES
-def test_stage_1_steps_equal_one_process(launch, tiny, tmp_path, serve):
+def test_stage_1_steps_equal_one_process_and_a_node_fetches_each_shard_once(launch, tiny, tmp_path, serve):
     # Three images and five validation views, so that the ranks' shares are uneven.
     command = "fit", "--config", "pretrain.yaml", *tiny, "--runs", tmp_path, "--model.router_noise=false"
     command += "--trainer.max_steps=3", "--trainer.val_check_interval=2", "--model.information_weight=1"
     cli(*command, "--name=one")
-    launch(*command, "--name=two", "--data.micro_batch=1", "--data.shards", serve(RangedFiles))
+    remote = "--data.shards", serve(Files), "--data.cache", tmp_path / "cache"
+    launch(*command, *remote, "--name=two", "--data.micro_batch=1", "--data.workers=2")
+    cli(*command, *remote, "--name=a later job")
+    assert serve.fetched == dict.fromkeys(["val-00000.tar", *(f"train-0000{n}.tar" for n in range(3))], 1)
 
     folders = [tmp_path / name / "fold1/pretrain" for name in ("one", "two")]
     for alone, shared in zip(*map(logged, folders), strict=True):
@@ -137,7 +87,8 @@ def test_after_stage_2_ranks_with_different_episodes_hold_the_same_routers(launc
 def test_scores_equal_one_process_with_fewer_shards_than_workers(launch, tiny, trained, tmp_path, serve):
     command = "test", *tiny, "--checkpoint", trained / "meta/final.ckpt"
     cli(*command, "--runs", tmp_path / "one")
-    launch(*command, "--runs", tmp_path / "two", "--data.workers=2", "--data.shards", serve(Files))
+    remote = "--data.shards", serve(RangedFiles), "--data.cache", tmp_path / "cache"
+    launch(*command, "--runs", tmp_path / "two", "--data.workers=2", *remote)
 
     one, two = scores(tmp_path / "one"), scores(tmp_path / "two")
     assert [(e["support"], e["queries"]) for e in two["episodes"]] == [

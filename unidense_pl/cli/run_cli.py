@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from unidense_pl.checkpoints import FINAL, LAST
 from unidense_pl.cli.runs import fingerprint, saved_progress
-from unidense_pl.cli.trainer import FIXED_TRAINER, check_trainer, make_trainer, say
+from unidense_pl.cli.trainer import FIXED_TRAINER, check_monitors, check_trainer, make_trainer, say
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
 from unidense_pl.training.checkpointing import UNFINISHED, KeepCheckpoints, stopped_early, write_final
@@ -112,6 +112,7 @@ class RunCLI(LightningCLI):
             say(note)
 
         options = dict(built.trainer.items())
+        check_monitors(options, self.model)
         self.model.gradient_clip_val = options.pop("gradient_clip_val")
         self.model.gradient_clip_algorithm = options.pop("gradient_clip_algorithm") or "norm"
         trainer = make_trainer(options, folder, callbacks, self._wandb(folder, settings))

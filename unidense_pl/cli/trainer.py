@@ -62,6 +62,17 @@ def check_trainer(options: Any) -> None:
         raise UserError("trainer.precision must be bf16-mixed or 32-true: adaptation has no loss scaling.")
 
 
+def check_monitors(options: dict[str, Any], module: object) -> None:
+    """Lightning would stop at the first validation, perhaps hours in. The user's own code may log any name."""
+    callbacks = _as_list(options["callbacks"])
+    if not all(type(part).__module__.startswith(("lightning.", "unidense_pl.")) for part in (module, *callbacks)):
+        return
+    for callback in callbacks:
+        monitor = getattr(callback, "monitor", None)
+        if monitor and not monitor.startswith(("val/loss", "train/", "step", "epoch", "lr-")):
+            raise UserError(f"{type(callback).__name__} monitors {monitor}, which is not logged. Use val/loss.")
+
+
 def make_trainer(
     options: dict[str, Any], folder: Path, callbacks: Sequence[Callback], loggers: Sequence[Logger]
 ) -> Trainer:
