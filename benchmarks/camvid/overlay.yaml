@@ -2,10 +2,10 @@
 name: camvid
 data:
   shards: data/camvid/shards
-  episodes: 48
+  episodes: 32
   val_episodes: 4
   draws: 3
 stages:
   pretrain:
     trainer:
-      max_steps: 500
+      max_steps: 400
