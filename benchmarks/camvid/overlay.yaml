@@ -4,7 +4,6 @@ data:
   shards: data/camvid/shards
   episodes: 32
   val_episodes: 4
-  draws: 3
 stages:
   pretrain:
     trainer:
