@@ -26,7 +26,7 @@ tasks = {
 columns = {"new image": images[SHOTS:]}
 for name, labels in tasks.items():
     predictor = unidense_pl.adapt(images=images[:SHOTS], labels=labels[:SHOTS])
-    columns[f"predicted {name}"] = [paint(predictor.encoding, predictor.decided(i), i) for i in images[SHOTS:]]
+    columns[f"predicted {name}"] = [paint(predictor.encoding, predictor.begin(i).decided(), i) for i in images[SHOTS:]]
 
 figure, axes = plt.subplots(1, SHOWN * len(columns), figsize=(14, 2), layout="constrained")
 panels = [(title, pictures[row]) for row in range(SHOWN) for title, pictures in columns.items()]

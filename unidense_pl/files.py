@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +14,19 @@ from unidense_pl.errors import UserError
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """A stream whose bytes replace `path` only once all of them are on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    with atomic_path(path) as partial, partial.open("wb") as stream:
+        yield stream
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """The same for a library that opens its file by name."""
+    # The file's own name may already be as long as names can be.
+    partial = path.with_name(f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as stream:
-            yield stream
-            stream.flush()
+        yield partial
+        with partial.open("rb+") as stream:
             os.fsync(stream.fileno())
         partial.replace(path)
     except OSError as error:

@@ -17,6 +17,7 @@ from unidense_pl.data.batches import Views
 from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.episodes import Episode
 from unidense_pl.hardware import best_precision
+from unidense_pl.labels.bands import Bands
 from unidense_pl.labels.encodings import ValueEncoding
 from unidense_pl.models.heads import LightHead, VAEDecoderHead
 from unidense_pl.models.meta import MetaRouters
@@ -54,7 +55,7 @@ class Product(nn.Module):
             size = (self.sizes.side,) * 2
             model = task or TaskModel(self.stage1.network, self.stage1.routers[name], self.stage1.readouts[name])
             viewer = Viewer(model, Plan(size, (Look(size),), size, None))
-            self.predictors[task] = Predictor(viewer, {}, ValueEncoding([0], [1], "float32"), None, None)
+            self.predictors[task] = Predictor(viewer, {}, ValueEncoding([0], [1], "float32"), Bands.plain(), None)
         return self.predictors[task].output(views.images())
 
     def adapt(self, support: Views) -> TaskModel:

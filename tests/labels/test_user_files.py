@@ -1,15 +1,20 @@
 """Images and labels as people save them mean the same as clean ones."""
 
+import re
+
 import numpy as np
 import pytest
 import tifffile
 import torch
+from maps import write_map
 from PIL import Image, ImageDraw
+from scipy.ndimage import gaussian_filter
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.inference import parse_ignore
-from unidense_pl.labels.pairs import Pairs, find_pairs
-from unidense_pl.labels.support import read_support
+from unidense_pl.labels.matching import Pairs
+from unidense_pl.labels.pairs import find_pairs
+from unidense_pl.labels.survey import read_support
 
 SIZE = 60, 80
 COLOURS = np.array([[0, 0, 0], [200, 30, 30], [20, 90, 250]], np.uint8)
@@ -311,3 +316,43 @@ def test_pairing_by_name(tmp_path):
     (tmp_path / "images/a.png").touch()
     with pytest.raises(UserError, match=r"a\.JPG and .*a\.png"):
         find_pairs(tmp_path)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3])
+@pytest.mark.parametrize("marker", [-9999.125, 1e20, -123456792.0, np.finfo(np.float32).min])
+def test_the_advice_on_a_marker_works_when_pasted(marker, channels):
+    label = np.dstack([np.where(mask() == 1, marker, DEPTH / (70 + n)) for n in range(channels)]).astype(np.float32)
+    try:
+        support = read([label], "values")
+    except UserError as error:
+        support = read([label], "values", re.search(r"--ignore=(\S+)", str(error))[1])
+    assert np.array_equal(np.isnan(numbers(support)), mask() == 1) and support.describe()
+
+
+def test_a_labels_own_nodata_is_unlabelled_unless_it_is_the_only_background(tmp_path):
+    heights = write_map(tmp_path / "a.tif", np.where(mask() == 1, -32768, DEPTH).astype(np.int16), nodata=-32768)
+    assert np.array_equal(np.isnan(numbers(read([heights], "values"))), mask() == 1)
+    cover = write_map(tmp_path / "b.tif", mask(), nodata=0)
+    assert read([cover]).encoding.codes == [[1], [2]] and "--ignore=none" in read([cover]).describe()
+    assert read([cover], ignore="none").encoding.codes == [[0], [1], [2]]
+    assert read([write_map(tmp_path / "c.tif", mask() // 2, nodata=0)]).encoding.codes == [[0], [1]]
+    with pytest.raises(UserError, match="same nodata"):
+        read([cover, write_map(tmp_path / "d.tif", mask(), nodata=255)])
+
+
+def test_soft_labels_are_told_from_masks_and_depth():
+    rng = np.random.default_rng(0)
+    disc = (mask(2) == 1).astype(float)
+    outline = (gaussian_filter(disc, 1) > 0.2) & (gaussian_filter(disc, 1) < 0.8)
+    spots = gaussian_filter(1.0 * (rng.random(disc.shape) < 5e-4), 3)
+    soft = {
+        "strengths": (outline * rng.integers(0, 6, disc.shape) * 51).astype(np.uint8),
+        "heat map": (spots / spots.max()).astype(np.float32),
+        "8-bit heat map": (255 * spots / spots.max()).astype(np.uint8),
+        "matte": (255 * gaussian_filter(disc, 4)).round().astype(np.uint8),
+    }
+    assert {name: read([label]).encoding.kind for name, label in soft.items()} == dict.fromkeys(soft, "soft")
+    lanes = np.zeros(SIZE, np.uint8)
+    lanes[:, 10::15] = 50, 100, 150, 200, 250
+    assert read([lanes]).encoding.kind == "classes"
+    assert read([np.where(mask() == 2, 900, DEPTH / 1000)], ignore="none").encoding.kind == "values"

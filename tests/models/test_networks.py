@@ -9,8 +9,7 @@ from helpers import REAL_VAE, relative_error, save_tiny_vit
 from safetensors.torch import load_file, save_file
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.images import read_image
-from unidense_pl.labels.support import image_tensor
+from unidense_pl.labels.scene import Scene
 from unidense_pl.models.diffusion import config_of
 from unidense_pl.models.heads import LightHead, VAEDecoderHead
 from unidense_pl.models.meta import three_channels
@@ -62,7 +61,7 @@ def test_the_converted_unet_is_the_dense_one_at_full_size(full_size_diffusion):
 @torch.no_grad()
 def test_converted_dinov2_is_the_dense_one(raw):
     paths = sorted(raw.glob("rgb/*/*/*.png"))[:4]
-    images = torch.cat([image_tensor(read_image(path), (112, 140), 255) for path in paths])
+    images = torch.cat([Scene.rgb(path).tensor((112, 140)) for path in paths])
     backbone, dense = MoEViTBackbone(), timm.create_model(DINOV2_SMALL, pretrained=True, dynamic_img_size=True)
     mean, std = (torch.tensor(dense.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
     expected = dense.forward_intermediates((images - mean) / std, [2, 5, 8, 11], norm=True, intermediates_only=True)

@@ -88,7 +88,7 @@ def test_a_backbone_from_a_folder_and_palette_masks(tiny_vit, tmp_path):
 def test_with_a_checkpoint_routers_are_tuned_and_only_the_task_is_stored(task, trained):
     _, tensors = read_task(task)
     parts = {name.removeprefix("model.").split(".")[0] for name in tensors}
-    assert parts == {"routers", "readout", "embedding", "refiner"}
+    assert parts == {"routers", "readout", "embedding", "refiner", "centroids"}
     start = Checkpoint.open(trained / "meta/final.ckpt", "meta").part("meta")
     assert not torch.equal(tensors["model.routers.weights.0"], start["routers.weights.0"])
     image, ids = scene(7)

@@ -14,6 +14,7 @@ from unidense_pl.models.heads import LightHead
 from unidense_pl.models.network import UniDense
 from unidense_pl.models.vit import MoEViTBackbone
 from unidense_pl.moe.router import RouterSet
+from unidense_pl.predictor.taskfile import read_task
 
 
 def write(path, tensors, **record):
@@ -52,4 +53,18 @@ def test_version_1_saw_the_whole_image_through_the_light_head(tiny_vit, tmp_path
 
 def test_a_later_version_is_refused(tmp_path):
     with pytest.raises(unidense_pl.UserError, match="Upgrade"):
-        unidense_pl.load(write(tmp_path / "task", {}, version=3))
+        unidense_pl.load(write(tmp_path / "task", {}, version=4))
+
+
+def test_version_2_resized_every_image_and_read_its_first_three_bands(classes_task, tmp_path, capsys):
+    record, tensors = read_task(classes_task)
+    del tensors["centroids"]
+    kept = {key: record[key] for key in ("base", "encoding", "plan", "ignore")}
+    old = unidense_pl.load(write(tmp_path / "task", tensors, version=2, white=None, **kept))
+    wide = np.hstack([scene(7)[0]] * 3)
+    expected = unidense_pl.load(classes_task).predict(wide, scale="fit")
+    assert np.array_equal(old.predict(wide), expected)
+    assert np.array_equal(old.predict(np.dstack([wide, wide[..., :2]])), expected)
+    assert "only the first" in capsys.readouterr().out
+    with pytest.raises(unidense_pl.UserError, match="Adapt again"):
+        old.predict(wide, scale=1)

@@ -55,6 +55,21 @@ class Ridge:
             self.folds[fold] += moments
         return fold
 
+    def absorb(self, other: "Ridge") -> None:
+        """Further views of the same images."""
+        for fold, more in zip(self.folds, other.folds, strict=True):
+            fold += more
+
+    def held_out_errors(self, other: "Ridge", penalty: float) -> tuple[float, float, float]:
+        """Squared errors on held-out images: in its own views, in `other` views of them, and of a constant."""
+        channels = self.task.channels
+        with full_precision(self.device):
+            systems = _without_each_fold(reduce(torch.add, self.folds), self.folds, channels)
+            solutions = [system.solve(penalty) for system in systems]
+            constants = [F.pad(system.target_mean[None], (0, 0, len(system.input_mean), 0)) for system in systems]
+            own = _squared_error(solutions, self.folds)
+            return own, _squared_error(solutions, other.folds), _squared_error(constants, self.folds)
+
     def solve(self, penalty: float | None = None) -> tuple[Readout, list[Readout]]:
         """The readout for all images, and for each fold one that has not seen it, if there is another fold.
 
@@ -192,15 +207,18 @@ class _System:
         return torch.cat([weight, bias[None]])
 
 
+def _without_each_fold(total: Tensor, folds: list[Tensor], channels: int) -> list[_System]:
+    return [_System(total - fold if len(folds) > 1 else total, channels) for fold in folds]
+
+
 def _cross_validate(
     total: Tensor, folds: list[Tensor], channels: int, penalty: float | None
 ) -> tuple[float, list[Tensor]]:
     """`penalty` or the one that a downhill walk ends at, and for each fold the solution that has not seen it."""
-    systems = [_System(total - fold if len(folds) > 1 else total, channels) for fold in folds]
+    systems = _without_each_fold(total, folds, channels)
     if penalty is not None or len(folds) == 1:
         penalty = penalty or PENALTIES[FIRST_PENALTY]
         return penalty, [system.solve(penalty) for system in systems]
-    minus_targets = -torch.eye(channels, dtype=total.dtype, device=total.device)
 
     @cache
     def solutions(index: int) -> list[Tensor]:
@@ -208,15 +226,21 @@ def _cross_validate(
 
     @cache
     def error(index: int) -> float:
-        # A pixel's columns times one of these give its residuals, so a fold's moments give their sum of squares.
-        residuals = (torch.cat([solution, minus_targets]) for solution in solutions(index))
-        return sum(float((r * (fold @ r)).sum()) for r, fold in zip(residuals, folds, strict=True))
+        return _squared_error(solutions(index), folds)
 
     best = FIRST_PENALTY
     for step in (1, -1):
         while 0 <= best + step < len(PENALTIES) and error(best + step) < error(best):
             best += step
     return PENALTIES[best], solutions(best)
+
+
+def _squared_error(solutions: list[Tensor], folds: list[Tensor]) -> float:
+    """Of each solution on its fold, summed."""
+    minus_targets = -torch.eye(solutions[0].shape[1]).to(solutions[0])
+    # A pixel's columns times one of these give its residuals, so a fold's moments give their sum of squares.
+    residuals = (torch.cat([solution, minus_targets]) for solution in solutions)
+    return sum(float((r * (fold @ r)).sum()) for r, fold in zip(residuals, folds, strict=True))
 
 
 def _calibrate(

@@ -16,7 +16,7 @@ from unidense_pl.cli import imports
 from unidense_pl.errors import UserError
 
 if TYPE_CHECKING:
-    from unidense_pl.predictor.interface import DensePredictor
+    from unidense_pl.predictor.interface import DensePredictor, Zoom
     from unidense_pl.predictor.predictor import Predictor
 
 STAGE_COMMANDS = {
@@ -96,8 +96,17 @@ def _parser() -> argparse.ArgumentParser:
 
     def labelled(add: Callable[..., object], folder: str) -> None:
         add("--ignore", help="label values or colours that mean 'unlabelled', as 0,65535 or '#9B9B9B'")
-        add("--images", type=_path, help=f"the folder of images, if not {folder}/images")
-        add("--labels", type=_path, help=f"the folder of labels or the COCO file, if not {folder}/labels")
+        add("--images", type=_path, help=f"the folder of images or a pattern, if not {folder}/images")
+        add("--labels", type=_path, help=f"the folder of labels, a pattern or a file, if not {folder}/labels")
+        add("--empty", action="store_true", help="images without any annotation show only background")
+
+    def scaled(add: Callable[..., object]) -> None:
+        add(
+            "--scale",
+            metavar="FACTOR|fit",
+            help="how many times larger things are than in the support images, or fit if an image shows as much as "
+            "they do (default: from the pixel sizes, or else from how it looks)",
+        )
 
     side = _between(16, 1024)
     seed = _between(0, 2**32 - 1)
@@ -110,6 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--validate", action="store_true", help="also estimate the score by holding out images; three times as slow")
     add("--no-flip", dest="flip", action="store_false", help="never mirror, as for left and right classes")
     add("--size", type=int, metavar="PIXELS", help="what the backbone sees; less is faster (default: from the data)")
+    add("--tile", type=int, metavar="PIXELS", help="learn from tiles, or with 0 whole images (default: from the data)")
     add("--checkpoint", type=_path, help="a stage 2 checkpoint (default: none, and a pretrained ViT)")
     own_code(add)
     add("--backbone", help="that ViT, as a timm name or local-dir:FOLDER (default: DINOv2-S)")
@@ -119,11 +129,13 @@ def _parser() -> argparse.ArgumentParser:
     add("images", type=_path, help="an image, or a folder of them")
     add("--out", type=_path, required=True, metavar="DIR", help="where the predictions go")
     add("--probabilities", action="store_true", help="also write each class's probability, as pages of a TIFF")
+    scaled(add)
 
     add = task_command("evaluate", _evaluate, "score a task file on labelled images")
     add("labelled", type=_path, nargs="?", help="a folder that holds images/ and labels/")
     add("--out", type=_path, metavar="PAGE", help="the HTML page to write (default: TASK.html)")
     labelled(add, "LABELLED")
+    scaled(add)
 
     add = task_command("export", _export, "turn a task file into an ONNX model")
     add("--out", type=_path, required=True, metavar="MODEL.onnx")
@@ -192,8 +204,9 @@ def _adapt(arguments: argparse.Namespace) -> None:
     from unidense_pl.predictor.taskfile import check_replaceable
 
     check_replaceable(arguments.out)
-    names = "images", "labels", "kind", "ignore", "checkpoint", "backbone", "flip", "size", "validate", "seed"
-    options = {name: getattr(arguments, name) for name in names}
+    about_labels = "images", "labels", "kind", "ignore", "empty"
+    about_learning = "checkpoint", "backbone", "flip", "size", "tile", "validate", "seed"
+    options = {name: getattr(arguments, name) for name in (*about_labels, *about_learning)}
     adapt(arguments.support, **options, report=partial(print, flush=True)).save(arguments.out)
     print(f"Wrote {arguments.out}. Next: unidense-pl predict {shlex.quote(str(arguments.out))} IMAGES --out DIR")
 
@@ -203,7 +216,11 @@ def _load(arguments: argparse.Namespace) -> "Predictor":
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    _write_predictions(_load(arguments), arguments.images, arguments.out, arguments.probabilities)
+    predictor = _load(arguments)
+    from unidense_pl.predictor.scale import parse_zoom
+
+    scale = parse_zoom(arguments.scale)
+    _write_predictions(predictor, arguments.images, arguments.out, arguments.probabilities, scale)
 
 
 def _segment(arguments: argparse.Namespace) -> None:
@@ -226,10 +243,15 @@ def _describe(arguments: argparse.Namespace) -> None:
     _report_failures(failures)
 
 
-def _write_predictions(predictor: "DensePredictor", images: Path, out: Path, probabilities: bool = False) -> None:
-    from unidense_pl.predictor.folder_prediction import PREVIEWS, predict_folder
+def _write_predictions(
+    predictor: "DensePredictor", images: Path, out: Path, probabilities: bool = False, scale: "Zoom" = None
+) -> None:
+    from unidense_pl.predictor.folder_prediction import predict_folder
+    from unidense_pl.predictor.output_folder import PREVIEWS
 
-    count, failures = predict_folder(predictor, images, out, probabilities)
+    count, remarks, failures = predict_folder(predictor, images, out, probabilities, scale)
+    for remark in remarks:
+        print(remark)
     print(f"Wrote {count} predictions to {out}, with pictures in {out / PREVIEWS}")
     _report_failures(failures)
 
@@ -241,11 +263,14 @@ def _report_failures(failures: list[str]) -> None:
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     page = arguments.out or Path(f"{arguments.task}.html")
-    options = {name: getattr(arguments, name) for name in ("images", "labels", "ignore")}
+    options = {name: getattr(arguments, name) for name in ("images", "labels", "ignore", "empty", "scale")}
     print(_load(arguments).evaluate(arguments.labelled, **options, page=page))
     print(f"The worst and best images are in {page}")
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    _load(arguments).export(arguments.out)
-    print(f"Wrote {arguments.out}. It takes `image`, RGB of [height, width, 3], and gives `labels` at that size.")
+    predictor = _load(arguments)
+    predictor.export(arguments.out)
+    from unidense_pl.predictor.export import describe_input
+
+    print(f"Wrote {arguments.out}. {describe_input(predictor.bands, predictor.scale)}")

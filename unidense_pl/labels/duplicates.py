@@ -6,7 +6,7 @@ from scipy.ndimage import gaussian_filter
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from unidense_pl.labels.images import Array
+from unidense_pl.labels.rasters.raster import Array
 
 SIDE = 16  # so small that noise, and a shift by a fiftieth of the image, hardly change it
 BLUR = 2  # what is smoother than this, such as a bright sky above a dark road, is common to unrelated images

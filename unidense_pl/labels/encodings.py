@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unidense_pl.labels.images import Array, palette_table
+from unidense_pl.labels.label import palette_table
 from unidense_pl.labels.mask_classes import Code, distinct, known_pixels
+from unidense_pl.labels.rasters.raster import Array
 from unidense_pl.tasks.rules import Range
-from unidense_pl.tasks.task import Classes, Values
+from unidense_pl.tasks.task import Classes, Strengths, Values
 
 Kind = Literal["classes", "values", "normals"]
 
@@ -43,7 +44,7 @@ class ClassEncoding:
     def encode(self, pixels: Array, ignore: Sequence[Code]) -> Array:
         """[H, W, 1] class numbers. A blended or stray value takes the nearest class."""
         values, inverse, _ = distinct(pixels)
-        known = np.array([*self.codes, *(code for code in ignore if len(code) == values.shape[1])], np.float32)
+        known = np.array([*self.codes, *(code for code in ignore if len(code) == values.shape[1])], np.float64)
         parts = np.array_split(values, len(values) // 4096 + 1)
         nearest = np.concatenate([self._nearest(part, known) for part in parts])
         numbers = np.where((nearest < len(self.codes)) & np.isfinite(values).all(1), nearest, np.nan)
@@ -68,8 +69,21 @@ class ClassEncoding:
     def table(self) -> Array:
         """The codes, in the smallest type that an image file can hold them in."""
         table = np.array(self.codes)
-        fits = (dtype for dtype in (np.uint8, np.uint16) if table.min() >= 0 and table.max() <= np.iinfo(dtype).max)
-        return table.astype(next(fits, np.int32))
+        for dtype in (np.uint8, np.uint16, np.int32):
+            if np.iinfo(dtype).min <= table.min() and table.max() <= np.iinfo(dtype).max:
+                return table.astype(dtype)
+        return table
+
+    @property
+    def dtype(self) -> str:
+        return self.table.dtype.name
+
+    @property
+    def nodata(self) -> float:
+        """What a prediction holds where its image has no data: the highest value that no class uses."""
+        top = min(int(np.iinfo(self.dtype).max), 2**53)
+        used = set(self.table.ravel().tolist())
+        return next((value for value in range(top, top - 256, -1) if value not in used), top)
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,13 @@ class ValueEncoding:
     def suffix(self) -> str:
         return ".png" if (self.dtype, len(self.low)) in {("uint8", 1), ("uint8", 3), ("uint16", 1)} else ".tif"
 
+    @property
+    def nodata(self) -> float:
+        """What a prediction holds where its image has no data."""
+        if self.dtype == "float32":
+            return np.nan
+        return 0 if min(self.low) > 0 else int(np.iinfo(self.dtype).max)
+
     def known(self, pixels: Array, ignore: Sequence[Code]) -> Array:
         return known_pixels(pixels, ignore)
 
@@ -121,6 +142,24 @@ class ValueEncoding:
 
 
 @dataclass(frozen=True)
+class SoftEncoding(ValueEncoding):
+    """Values that are mostly one level, such as edge strengths, heat maps and mattes."""
+
+    kind: str = "soft"
+
+    @property
+    def task(self) -> Values:
+        return Strengths(len(self.low))
+
+    @property
+    def flippable(self) -> bool:
+        return False
+
+    def describe(self) -> str:
+        return f"soft {super().describe()}"
+
+
+@dataclass(frozen=True)
 class NormalEncoding(ValueEncoding):
     """Unit vectors in any axes, with `low` for -1 and `high` for 1. What is not of unit length is a hole."""
 
@@ -140,12 +179,16 @@ class NormalEncoding(ValueEncoding):
 
 
 Encoding = ClassEncoding | ValueEncoding
-KINDS: dict[str, Any] = {kind.kind: kind for kind in (ClassEncoding, ValueEncoding, NormalEncoding)}
+ENCODINGS: dict[str, Any] = {kind.kind: kind for kind in (ClassEncoding, ValueEncoding, SoftEncoding, NormalEncoding)}
+KINDS = get_args(Kind)  # those that a user names
 
 
 def encoding_from(record: dict[str, Any]) -> Encoding:
-    return KINDS[record["kind"]](**record)
+    return ENCODINGS[record["kind"]](**record)
 
 
 def show(code: Sequence[float]) -> str:
-    return "#" + bytes(map(int, code)).hex().upper() if len(code) == 3 else f"{code[0]:.10g}"
+    """As `--ignore` takes it, with every digit that it needs."""
+    if len(code) == 3 and all(value in range(256) for value in code):
+        return "#" + bytes(map(int, code)).hex().upper()
+    return repr(float(code[0])).removesuffix(".0")

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding, show
-from unidense_pl.labels.images import MAX_CHANNELS, Array, Label, palette_table
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, SoftEncoding, ValueEncoding, show
+from unidense_pl.labels.label import Label, palette_table
 from unidense_pl.labels.mask_classes import Code, distinct, known_pixels, take_census
+from unidense_pl.labels.rasters.raster import Array
+from unidense_pl.labels.soft import fades_out, is_graded, is_mostly_nothing
 from unidense_pl.labels.storage import Form
 
 MAX_CLASSES = 256
@@ -54,7 +56,7 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
     if drawn and kind not in (None, "classes"):
         raise UserError(f"{labels[0].name} holds polygons, which are classes and not {kind}. Leave out --kind.")
     if not kind:
-        kind = "classes" if drawn else _guess_kind(maps, values, form)
+        kind = "classes" if drawn else _guess_kind(labels, maps, values, form)
 
     keyed = [label.name for label in labels if label.keyed]
     if keyed and kind != "classes":
@@ -68,7 +70,7 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
         encoding = _classes(labels, maps, ignore, form)
         marker = None if drawn else _class_marker(encoding)
         if wary and encoding.codes == [[0], [1], [255]]:
-            _check_one_foreground(labels, maps)
+            _check_one_foreground(labels, maps, ignore)
     elif kind == "normals":
         encoding, share = _normals(values)
         if share < LEAST_NORMALS:
@@ -78,22 +80,27 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
             )
         marker = None
     else:
-        if form.channels > MAX_CHANNELS:
-            raise UserError(
-                f"{labels[0].name} has {form.channels} numbers on its last axis. "
-                f"Put its {MAX_CHANNELS} or fewer channels last."
-            )
         low = values.min(0).astype(float).tolist()
         high = values.max(0).astype(float).tolist()
-        encoding = ValueEncoding(low, high, _dtype(values), _suits_logarithm(values))
+        if is_mostly_nothing(values):
+            encoding = SoftEncoding(low, high, _dtype(values))
+        else:
+            encoding = ValueEncoding(low, high, _dtype(values), _suits_logarithm(values))
         marker = _value_marker(values)
+        if marker == 0 and isinstance(encoding, SoftEncoding) and fades_out(maps):
+            marker = None
     if wary and marker is not None:
-        said = "".join(f"{show(code)}," for code in ignore)
+        word = show([marker])
         raise UserError(
-            f"the value {marker:g} stands apart from the other labels, as a marker for holes would. "
-            f"Pass --ignore={said}{marker:g} if it means 'unlabelled', or --ignore={said}none if it is data."
+            f"the value {word} stands apart from the other labels, as a marker for holes would. "
+            f"Pass {ignoring(ignore, word)} if it means 'unlabelled', or {ignoring(ignore, 'none')} if it is data."
         )
     return encoding
+
+
+def ignoring(ignored: Sequence[Code], word: str) -> str:
+    """The option for one more word, as it can be pasted."""
+    return "--ignore=" + ",".join([*map(show, ignored), word])
 
 
 def _can_be_classes(maps: list[Array]) -> bool:
@@ -110,8 +117,12 @@ def _holds_whole_numbers(pixels: Array) -> bool:
     return not fractions.any()
 
 
-def _guess_kind(maps: list[Array], values: Array, form: Form) -> str:
+def _guess_kind(labels: list[Label], maps: list[Array], values: Array, form: Form) -> str:
     count = len(distinct(values[None])[0]) if _can_be_classes(maps) else None
+    exact_grey = form.channels == 1 and form.palette is None and not any(label.lossy for label in labels)
+    could_be_soft = exact_grey and count is not None and count > 3 and values.min() == 0
+    if could_be_soft and is_mostly_nothing(values) and is_graded(maps, float(values.max())):
+        return "values"
     if count is not None and (form.palette is not None or count <= SURELY_CLASSES):
         return "classes"
     _, unit_share = _normals(values)
@@ -183,14 +194,15 @@ def _classes(labels: list[Label], maps: list[Array], ignore: list[Code], form: F
     )
 
 
-def _check_one_foreground(labels: list[Label], maps: list[Array]) -> None:
+def _check_one_foreground(labels: list[Label], maps: list[Array], ignore: list[Code]) -> None:
     """If no mask has both 1 and 255, they are probably one class that was saved in two ways."""
     ones = [index for index, pixels in enumerate(maps) if (pixels == 1).any()]
     full = [index for index, pixels in enumerate(maps) if (pixels == 255).any()]
     if not set(ones) & set(full):
         raise UserError(
             f"{labels[ones[0]].name} marks its objects with 1 and {labels[full[0]].name} with 255. Save all masks in "
-            "the same way; or pass --ignore=255 if that means 'unlabelled', or --ignore=none if these are two classes."
+            f"the same way; or pass {ignoring(ignore, '255')} if that means 'unlabelled', or "
+            f"{ignoring(ignore, 'none')} if these are two classes."
         )
 
 

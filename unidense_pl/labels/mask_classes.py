@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from unidense_pl.labels.images import Array
+from unidense_pl.labels.rasters.raster import Array
 
 Code = tuple[float, ...]  # one number, or a colour's three
 Counts = Counter[tuple[int, ...]]
+HUGE = 1e30  # beyond it, a value is the end of its type's range, which programs write for "no data"
 SMALL_IDS = 128  # grey masks that stay below this, but for one marker, hold ids, which no editor has blended
 STRAY_SHARE = 1e-3  # an id that is rarer than this, and comes in single pixels, is a slip
 NOISE = 48  # how far JPEG and resampling push a value at an edge
@@ -124,11 +125,12 @@ def take_census(maps: list[Array], ignore: Sequence[Code]) -> Census:
 
 
 def known_pixels(pixels: Array, ignore: Sequence[Code]) -> Array:
-    known: Any = np.isfinite(pixels).all(2)
+    floats = pixels.dtype.kind == "f"
+    known: Any = (abs(pixels) < np.float32(HUGE)).all(2) if floats else np.ones(pixels.shape[:2], bool)
     # For floats, a code is rounded as the file's values were. Integers may be too narrow to hold it.
-    dtype = pixels.dtype if pixels.dtype.kind == "f" else None
     for code in ignore:
-        known &= (pixels != np.array(code, dtype)).any(2)
+        with np.errstate(over="ignore"):
+            known &= (pixels != np.array(code, pixels.dtype if floats else None)).any(2)
     return known
 
 

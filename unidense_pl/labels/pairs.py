@@ -1,71 +1,31 @@
-"""Listing a user's folders, and pairing images with labels by name."""
+"""Finding a user's images and labels in a folder, whatever the usual layout."""
 
-import os
-import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import filterfalse
-from pathlib import Path, PurePath
-from typing import NamedTuple, TypeVar
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.images import IMAGE_SUFFIXES, LABEL_SUFFIXES, Picture
-from unidense_pl.labels.polygons import Drawing, read_drawings
+from unidense_pl.labels.annotations import formats
+from unidense_pl.labels.annotations.drawing import Drawing
+from unidense_pl.labels.annotations.geojson import GeoDrawing
+from unidense_pl.labels.listing import base_of, files_at, list_files, overview, subfolders
+from unidense_pl.labels.matching import Pairs, pair, pair_in_one_folder
+from unidense_pl.labels.naming import IMAGE_WORD, Names, label_rank, words_of
+from unidense_pl.labels.rasters.formats import SUFFIXES, open_raster
+from unidense_pl.labels.rasters.raster import Picture
 
-ROLE = re.compile(
-    r"[-_ .](image|img|rgb|colou?r|mask|label|annotation|gt|seg|segmentation|depth|normal)s?$", re.IGNORECASE
-)
-LABEL_FOLDERS = ("labels", "masks", "annotations")
-MOST_LISTED = 100  # of the files without a partner
+LABEL_FOLDERS = "labels", "masks", "annotations"
 
-Pictures = str | Path | Sequence[Picture] | None  # a folder, or a list
-Item = TypeVar("Item")
-
-
-class Pairs(NamedTuple):
-    images: Sequence[Picture]
-    labels: Sequence[Picture | Drawing]
-    unpaired: Sequence[object] = ()
-
-    def left_out(self) -> str:
-        listed = ", ".join(map(str, self.unpaired[:MOST_LISTED]))
-        unlisted = len(self.unpaired) - MOST_LISTED
-        more = f", and {unlisted} more" if unlisted > 0 else ""
-        return f"Left out, having no partner: {listed}{more}"
+Pictures = str | Path | Sequence[Picture] | None  # a folder or pattern, or a list
 
 
-def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """At any depth and in a fixed order, without what operating systems and editors leave behind."""
-    found = []
-    seen = set()
-    for parent, children, names in os.walk(folder, followlinks=True):
-        seen.add(Path(parent).resolve())
-        # The walk enters only the folders that stay in this list. One that was seen is a link, perhaps in a circle.
-        children[:] = [
-            name
-            for name in children
-            if not name.startswith((".", "__MACOSX")) and Path(parent, name).resolve() not in seen
-        ]
-        found += [Path(parent, n) for n in names if not n.startswith(".") and Path(n).suffix.lower() in suffixes]
-    return sorted(found)
-
-
-def list_images(images: Path, skipped: Callable[[Path], bool] = lambda _: False) -> list[Path]:
-    """One image, or those in a folder."""
-    if not images.exists():
-        raise UserError(f"there is no image or folder at {images}.")
-    found = list(filterfalse(skipped, list_files(images, IMAGE_SUFFIXES))) if images.is_dir() else [images]
-    if not found:
-        raise UserError(f"{images} has no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
-    return found
-
-
-def gather_pairs(folder: str | Path | None, images: Pictures, labels: Pictures) -> Pairs:
+def gather_pairs(folder: str | Path | None, images: Pictures, labels: Pictures, empty: bool = False) -> Pairs:
     """Lists pair by position, and folders by name."""
     if isinstance(images, str | Path | None) and isinstance(labels, str | Path | None):
         paths = (None if path is None else Path(path).expanduser() for path in (images, labels))
-        return find_pairs(Path(folder or ".").expanduser(), *paths)
+        return settle_blanks(find_pairs(Path(folder or ".").expanduser(), *paths), empty)
     if isinstance(images, str | Path | None) or isinstance(labels, str | Path | None):
         raise UserError("give images and labels both as folders or both as lists.")
     if len(images) != len(labels) or not len(images):
@@ -73,80 +33,114 @@ def gather_pairs(folder: str | Path | None, images: Pictures, labels: Pictures) 
     return Pairs(images, labels)
 
 
+def settle_blanks(pairs: Pairs, empty: bool) -> Pairs:
+    """An image with no annotation has usually not been labelled yet. If `empty`, it shows only background."""
+    first = pairs.labels[0]
+    if not isinstance(first, Drawing):
+        return pairs
+    drawings: dict[Any, Any] = dict(zip(pairs.images, pairs.labels, strict=True))
+    if empty:
+        for image in (file for file in pairs.unpaired if isinstance(file, Path)):
+            blank = replace(first, image=PurePosixPath(image.name), shapes=[])
+            drawings[image] = blank.on(open_raster(image))
+        unpaired = [file for file in pairs.unpaired if file not in drawings]
+        images = sorted(drawings)
+        return pairs._replace(images=images, labels=[drawings[image] for image in images], unpaired=unpaired)
+    drawn = {image: drawing for image, drawing in drawings.items() if drawing.shapes}
+    if not drawn:
+        raise UserError(f"no image has an annotation in {first.file}. Check that these are the labels of these images.")
+    blanks = [image for image in drawings if image not in drawn]
+    return pairs._replace(images=list(drawn), labels=list(drawn.values()), blank=blanks)
+
+
 def find_pairs(support: Path, images: Path | None = None, labels: Path | None = None) -> Pairs:
-    if images is None:
-        flat = not (support / "images").is_dir() and any(support.glob("*.json"))  # as labelling tools save them
-        images = support if flat else support / "images"
-    if not images.is_dir():
-        raise UserError(f"there is no folder {images}. Put images/ and labels/ in {support}, or pass --images.")
-    if labels is None:
-        usual = (support / name for name in LABEL_FOLDERS)
-        labels = next((folder for folder in usual if folder.is_dir()), None)
-    left_labels = _list_labels(support, images, labels)
-    left_images: dict[Path, PurePath] = {
-        path: path.relative_to(images) for path in list_files(images, IMAGE_SUFFIXES) if path not in left_labels
-    }
-
-    # Equal names first, then names that differ by an ending such as _mask. A COCO file may name other folders.
-    rules: list[Callable[[str], str]] = [str, _without_role]
-    if all(isinstance(label, Drawing) for label in left_labels):
-        rules.append(_without_folders)
-    pairs: dict[Path, Path | Drawing] = {}
-    for rule in rules:
-        by_image = _by_name(left_images, rule)
-        by_label = _by_name(left_labels, rule)
-        for name in sorted(by_image.keys() & by_label.keys()):
-            for rivals in (by_image[name], by_label[name]):
-                if len(rivals) > 1:
-                    raise UserError(f"{rivals[0]} and {rivals[1]} would both pair as {name!r}. Rename or remove one.")
-            image = by_image[name][0]
-            label = by_label[name][0]
-            pairs[image] = label
-            del left_images[image], left_labels[label]
-    if not pairs:
-        raise UserError(
-            f"no image in {images} has a label of the same name in {labels or support}. "
-            "Name them alike, as images/a.jpg and labels/a.png."
-        )
-    ordered = sorted(pairs)
-    return Pairs(ordered, [pairs[image] for image in ordered], [*left_images, *left_labels])
-
-
-def _without_role(name: str) -> str:
-    return ROLE.sub("", name).casefold()
-
-
-def _without_folders(name: str) -> str:
-    return name.split("/")[-1].casefold()
-
-
-def _list_labels(support: Path, images: Path, labels: Path | None) -> dict[Path | Drawing, PurePath]:
-    """Label files, or failing those the drawings in JSON files, each with the name to pair it by."""
-    if labels is None:
-        places = [(images, list_files(images, {".json"})), (support, sorted(support.glob("[!.]*.json")))]
-    elif labels.is_file():
-        places = [(labels.parent, [labels])]
+    images = images or _image_place(support)
+    image_files = files_at(images)
+    if not image_files:
+        absent = "has no images" if images.exists() else "is not there"
+        found = overview(images if images.exists() else support) if support != Path() or images.exists() else ""
+        raise UserError(f"{images} {absent}. Put images/ and labels/ in {support}, or pass --images.{found}")
+    names = {file: file.relative_to(base_of(images)) for file in image_files}
+    if labels is not None:
+        pairs = _pair_with(names, images, labels)
     else:
-        among_images = labels.resolve() == images.resolve()
-        files = [] if among_images else list_files(labels, LABEL_SUFFIXES)
-        if files:
-            return {path: path.relative_to(labels) for path in files}
-        places = [(labels, list_files(labels, {".json"}))]
-    for folder, files in places:
-        if drawings := read_drawings(files, folder):
-            return {drawing: drawing.image for drawing in drawings}
-    if labels is not None and labels.resolve() == images.resolve():
-        raise UserError(f"images and labels are both in {images}. Keep them in two folders.")
-    raise UserError(
-        f"there are no label images, LabelMe files or COCO file at {labels or support / 'labels'}. "
-        f"Put images/ and labels/ in {support}, or pass --labels."
-    )
+        labels = next((support / name for name in LABEL_FOLDERS if _has_labels(support / name)), None)
+        pairs = _pair_with(names, images, labels) if labels else _search(names, support, images)
+    if pairs is None:
+        raise UserError(
+            f"no image in {images} has a label of a matching name in {labels or support}. Name them alike, as "
+            f"images/a.jpg and labels/a.png, or pass --labels.{overview(*([images, labels] if labels else [support]))}"
+        )
+    return pairs
 
 
-def _by_name(names: Mapping[Item, PurePath], rule: Callable[[str], str]) -> dict[str, list[Item]]:
-    named = defaultdict(list)
-    for item, name in names.items():
-        stem = name.with_suffix("").as_posix()
-        composed = unicodedata.normalize("NFC", stem)  # macOS may store an accent apart from its letter
-        named[rule(composed)].append(item)
-    return named
+def _has_labels(folder: Path) -> bool:
+    return bool(list_files(folder, SUFFIXES | formats.SUFFIXES))
+
+
+def _image_place(support: Path) -> Path:
+    """`images`; or the folder itself; or the one whose name says so; or such a folder in each of its parts."""
+    usual = support / "images"
+    if usual.is_dir():
+        return usual
+    if any(file.suffix.lower() in SUFFIXES | {".json"} for file in support.glob("[!.]*")):
+        folders = [folder for folder in subfolders(support) if IMAGE_WORD.search(folder.name.lower())]
+        return folders[0] if len(folders) == 1 and not any(label_rank(words_of(folders[0].name))) else support
+    if any(support.glob("*/images")):
+        return support / "*" / "images"
+    unlabelled = [folder for folder in subfolders(support) if not any(label_rank(words_of(folder.name)))]
+    named = [folder for folder in unlabelled if IMAGE_WORD.search(folder.name.lower())]
+    folders = [folder for folder in named or unlabelled if list_files(folder)]
+    return folders[0] if len(folders) == 1 else usual
+
+
+def _search(names: Names, support: Path, images: Path) -> Pairs | None:
+    """With no usual folder: a labelling tool's files; or the folder whose files pair; or labels among the images."""
+    beside = sorted(file for file in support.glob("[!.]*") if file.suffix.lower() in formats.SUFFIXES)
+    for files, base in ((files_at(images, formats.SUFFIXES), base_of(images)), (beside, support)):
+        if pairs := _pair_with_drawings(names, files, base):
+            return pairs
+    if images.parent == support / "*":
+        parts = {folder.name for part in subfolders(support) for folder in subfolders(part)}
+        places = [support / "*" / name for name in sorted(parts)]
+    else:
+        places = subfolders(support)
+    ranks = {place: label_rank(words_of(place.name)) for place in places if place != images}
+    # A folder with no such word in its name could hold a second camera's images, so it counts only if it is alone.
+    for rank in sorted(set(ranks.values()), reverse=True):
+        alike = [place for place in ranks if ranks[place] == rank]
+        found = {place: pairs for place in alike if (pairs := _pair_with(names, images, place))}
+        if len(found) > 1:
+            options = " or ".join(f"--labels {shlex.quote(str(place))}" for place in found)
+            raise UserError(f"the images in {images} pair with several folders. Choose one: {options}")
+        for place, pairs in found.items():
+            return pairs._replace(remarks=[f"Took the labels from {place}; --labels names others.", *pairs.remarks])
+    return _pair_with(names, images, images)
+
+
+def _pair_with(names: Names, images: Path, labels: Path) -> Pairs | None:
+    base = base_of(labels)
+    among_images = labels.resolve() == images.resolve()
+    files = [] if among_images else files_at(labels)
+    if not files:
+        pairs = _pair_with_drawings(names, files_at(labels, formats.SUFFIXES), base)
+        return pairs or (pair_in_one_folder(names, base) if among_images else None)
+    label_names = {file: file.relative_to(base) for file in files}
+    image_names = {file: name for file, name in names.items() if file not in label_names}
+    return pair(image_names, label_names, (base_of(images), base))
+
+
+def _pair_with_drawings(names: Names, files: Sequence[Path], base: Path) -> Pairs | None:
+    drawings, remarks = formats.read_drawings(files, base)
+    if not drawings:
+        return None
+    pairs = pair(names, {drawing: drawing.image for drawing in drawings}, None)
+    if pairs is None and len(drawings) == 1 and isinstance(drawings[0], GeoDrawing):  # one map for all images
+        pairs = Pairs(list(names), [drawings[0]] * len(names))
+    if pairs is None:
+        return None
+    placed = [
+        drawing.on(open_raster(image)) if isinstance(drawing, Drawing) and drawing.size is None else drawing
+        for image, drawing in zip(pairs.images, pairs.labels, strict=True)
+    ]
+    return pairs._replace(labels=placed, remarks=[*pairs.remarks, *remarks])

@@ -7,8 +7,9 @@ import numpy as np
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import show
-from unidense_pl.labels.images import Array, Label, palette_table
+from unidense_pl.labels.label import Label, palette_table
 from unidense_pl.labels.mask_classes import Code
+from unidense_pl.labels.rasters.raster import Array
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def _loading(source: str, kind: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, AttributeError) as error:
-        first_line = str(error).strip().splitlines()[0]
+        first_line = str(error).strip().partition("\n")[0]
         raise UserError(
             f"cannot load {source!r} as {kind} ({first_line[:200]}). Check the name; without "
             "a network, run `hf download NAME --local-dir FOLDER` elsewhere and give the folder."

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.polygons import parsing
+from unidense_pl.labels.annotations.drawing import parsing
 
 BACKGROUND = "background"
 MAX_NAMES = 255  # with the background, their ids fill a byte

@@ -1,9 +1,11 @@
 """`segment` and `describe`: a trained checkpoint on a user's images."""
 
+import sys
+import zlib
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,36 +15,27 @@ from unidense_pl.adaptation.loop import precast
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_device, best_precision
 from unidense_pl.labels.encodings import ClassEncoding, show
-from unidense_pl.labels.images import Picture, read_image
-from unidense_pl.labels.pairs import list_images
-from unidense_pl.labels.support import image_tensor
+from unidense_pl.labels.listing import list_images, other_files
+from unidense_pl.labels.rasters.raster import Picture, Size
+from unidense_pl.labels.scene import Scene
 from unidense_pl.language.names import BACKGROUND, plain, typed_names
 from unidense_pl.language.network import FUSED, UniBoost
 from unidense_pl.language.sets import Captions, Classified, Questions, Segments
-from unidense_pl.predictor.folder_prediction import PREVIEW_SIDE, readable
+from unidense_pl.predictor.folder_prediction import readable
 from unidense_pl.predictor.interface import DensePredictor
-from unidense_pl.predictor.multiscale import shrink
 from unidense_pl.predictor.previews import class_colours
 
 BATCH = 8
 
 
-def _load(checkpoint: Path, task: str) -> tuple[UniBoost, int]:
+def _load(checkpoint: Path, task: str) -> tuple[UniBoost, dict[str, Any]]:
     network, header = UniBoost.load(checkpoint)
     if task not in header["tasks"]:
         raise UserError(f"{checkpoint} was not trained for {task}, only for {', '.join(header['tasks'])}.")
     device = best_device()
     with best_precision(device):
         network.image = precast(network.to(device).image)
-    return network, header["size"]
-
-
-def _prepare(image: Picture, side: int, most: int = 0) -> tuple[Tensor, tuple[int, int]]:
-    """A square of `side`, or for a larger image of up to `most`."""
-    pixels = read_image(image)
-    longest = max(pixels.shape[:2])
-    side = max(side, min(most, longest))
-    return image_tensor(pixels, (side, side), None), (pixels.shape[0], pixels.shape[1])
+    return network, header
 
 
 class Segmenter(DensePredictor):
@@ -54,7 +47,7 @@ class Segmenter(DensePredictor):
         names = typed_names(classes)
         if BACKGROUND in names:
             raise UserError(f"leave {BACKGROUND} out of --classes: it is whatever no name fits, and has the id 0.")
-        self.network, self.size = _load(checkpoint, Segments.task)
+        self.network, self.header = _load(checkpoint, Segments.task)
         self.network.text.check_readable(names)
         with best_precision(best_device()):
             self.names = self.network.embed(names)
@@ -68,11 +61,19 @@ class Segmenter(DensePredictor):
         colours = map(show, [[0, 0, 0], *self.colours])
         return ", ".join(f"{title} ({colour})" for title, colour in zip(self.encoding.titles, colours, strict=True))
 
-    def prepare(self, image: Picture) -> tuple[Tensor, tuple[int, int]]:
-        return _prepare(image, self.size, PREVIEW_SIDE)
+    @property
+    def identity(self) -> str:
+        return f"{self.header['sha256'][:12]}{zlib.crc32(self.legend().encode()):08x}"
+
+    @property
+    def input_size(self) -> Size:
+        return self.header["size"], self.header["size"]
+
+    def open(self, image: Picture | Scene) -> Scene:
+        return image if isinstance(image, Scene) else Scene.rgb(image)
 
     def output(self, prepared: Tensor) -> Tensor:
-        image = shrink(prepared.to(self.names.device), (self.size, self.size))
+        image = prepared.to(self.names.device)
         with best_precision(image.device):
             logits = self.network.segment(self.network.look(image), self.names)
         return F.pad(logits, (0, 0, 0, 0, 1, 0))  # the background comes first, with a logit of zero
@@ -82,7 +83,9 @@ def describe(
     checkpoint: Path, images: Path, question: str | None, classes: str | None, failures: list[str]
 ) -> Iterator[tuple[Path, str]]:
     """Each image's caption, answer or class. Why an image could not be read goes into `failures`."""
-    sources = list_images(images)
+    sources, others = list_images(images)
+    if others:
+        print(other_files(others), file=sys.stderr)
     names = None if classes is None else typed_names(classes)
     question = None if question is None else plain(question)
     if question == "":
@@ -93,13 +96,14 @@ def describe(
         task = Classified.task
     else:
         task = Captions.task
-    network, size = _load(checkpoint, task)
+    network, header = _load(checkpoint, task)
+    size = header["size"], header["size"]
     device = best_device()
     with best_precision(device):
         say = _speaker(network, question, names)
-    prepared = readable(partial(_prepare, side=size), sources, failures)
+    prepared = readable(lambda source: Scene.rgb(source).tensor(size), sources, failures)
     while batch := list(islice(prepared, BATCH)):
-        paths, tensors, _ = zip(*batch, strict=True)
+        paths, tensors = zip(*batch, strict=True)
         with best_precision(device):
             said = say(network.look(torch.cat(tensors).to(device)))
         yield from zip(paths, said, strict=True)

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.images import Array, read_image, read_label
-from unidense_pl.labels.polygons import Drawing
-from unidense_pl.labels.support import Support, image_tensor, nearest
+from unidense_pl.labels.annotations.drawing import Drawing
+from unidense_pl.labels.label import read_label
+from unidense_pl.labels.rasters.raster import Array, nearest
+from unidense_pl.labels.scene import Scene
+from unidense_pl.labels.support import Support
 from unidense_pl.language.names import BACKGROUND, Vocabulary
 
 NO_CLASS = -1
@@ -60,7 +62,7 @@ class LabelledSet:
 
     def read(self, row: int, side: int, size: int, corner: Sequence[float]) -> tuple[Tensor, Tensor | None]:
         """The image and its maps, as squares of `side`. Training is at `size`."""
-        image = image_tensor(read_image(self.images[row]), (side, side), None)
+        image = Scene.rgb(self.images[row]).tensor((side, side))
         return image, self.maps(row, (side, side))
 
     def texts(self, row: int) -> Sequence[Text]:
@@ -170,12 +172,12 @@ class Restored(LabelledSet):
 
         `corner` says how far down and across the window is, each from 0 to 1.
         """
-        flawed = read_image(self.images[row])
-        clean = read_image(self.labels[row])
-        if flawed.shape != clean.shape:
+        flawed = Scene.rgb(self.images[row])
+        clean = Scene.rgb(self.labels[row])
+        if flawed.size != clean.size:
             raise UserError(f"{self.images[row]} and {self.labels[row]} differ in size. Replace one.")
-        height, width = clean.shape[:2]
+        height, width = clean.size
         top = round(corner[0] * max(0, height - size))
         left = round(corner[1] * max(0, width - size))
         window = slice(top, top + size), slice(left, left + size)
-        return image_tensor(flawed[window], (side, side), None), image_tensor(clean[window], (side, side), None)
+        return flawed.crop(window).tensor((side, side)), clean.crop(window).tensor((side, side))

@@ -13,11 +13,13 @@ from typing import Any, Literal
 import numpy as np
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.images import IMAGE_SUFFIXES, read_image
+from unidense_pl.labels.annotations.drawing import Drawing, parsing
 from unidense_pl.labels.inference import NO_MARKER, parse_ignore
-from unidense_pl.labels.pairs import Pairs, find_pairs, list_files
-from unidense_pl.labels.polygons import Drawing, parsing
-from unidense_pl.labels.support import check_shapes, read_support
+from unidense_pl.labels.listing import list_files
+from unidense_pl.labels.matching import Pairs
+from unidense_pl.labels.pairs import find_pairs
+from unidense_pl.labels.scene import Scene
+from unidense_pl.labels.survey import check_shapes, read_support
 from unidense_pl.language.names import BACKGROUND, plain, read_names
 from unidense_pl.language.sets import (
     Captions,
@@ -124,6 +126,8 @@ def _segments(files: _Files) -> LabelledSet:
             names |= {int(key): name for key, name in read_names(files["names"]).items()}
         surveys = parallel_map(_survey_mask, zip(images, labels, strict=True))
     ignored = parse_ignore(files.source.ignore) or []
+    if any(len(set(code)) > 1 for code in ignored):
+        raise UserError(f"the set {files.title} ignores a colour, but its masks hold ids. Give `ignore` a number.")
     names |= {int(code[0]): None for code in ignored if code != NO_MARKER}
     shown = set()
     checksum = 0
@@ -139,7 +143,7 @@ def _survey_mask(pair: tuple[Path, Path]) -> tuple[set[int], int]:
     """Its ids and its checksum."""
     image, mask = pair
     ids = mask_ids(mask)
-    check_shapes(image, read_image(image).shape, str(mask), ids.shape)
+    check_shapes(image, Scene.rgb(image).size, str(mask), ids.shape)
     shown = np.unique(ids[np.isfinite(ids)])
     return set(map(int, shown)), zlib.crc32(ids.tobytes())
 
@@ -163,7 +167,7 @@ def _captions(files: _Files) -> LabelledSet:
 def _questions(files: _Files) -> LabelledSet:
     """An image's id is the number that its name ends with."""
     images = {}
-    for image in list_files(files["images"], IMAGE_SUFFIXES):
+    for image in list_files(files["images"]):
         if digits := re.search(r"\d+$", image.stem):
             images[int(digits[0])] = image
     with parsing(files["labels"]):
@@ -185,7 +189,7 @@ def _questions(files: _Files) -> LabelledSet:
 def _classes(files: _Files) -> LabelledSet:
     names = read_names(files["names"]) if "names" in files.paths else None
     texts = {}
-    for image in list_files(files["images"], IMAGE_SUFFIXES):
+    for image in list_files(files["images"]):
         folder, *inside = image.relative_to(files["images"]).parts
         if not inside:
             raise UserError(f"{image} is in no class's folder. Move it into one.")

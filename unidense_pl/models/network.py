@@ -101,9 +101,16 @@ class TaskModel(nn.Module):
         return TaskModel(network, self.routers, self.readout, self.projections, self.embedding)
 
     def features(self, inputs: Inputs) -> tuple[Features, list[Usage]]:
+        return self.network(inputs, self._routers(inputs))
+
+    def maps(self, inputs: Inputs) -> list[Tensor]:
+        """The backbone's own, before the head."""
+        return self.network.backbone(inputs.encoded, self._routers(inputs), inputs.started)[0]
+
+    def _routers(self, inputs: Inputs) -> Sequence[Router]:
         with torch.autocast(inputs.images.device.type, enabled=False):
             shifts = [projection(self.embedding) for projection in self.projections or ()]
-        return self.network(inputs, self.routers(shifts))
+        return self.routers(shifts)
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, list[Usage]]:
         features, usage = self.features(inputs)

@@ -7,7 +7,7 @@ from typing import Any
 from unidense_pl.adaptation.fewshot import Recipe
 from unidense_pl.checkpoints import Checkpoint, digest
 from unidense_pl.errors import UserError
-from unidense_pl.labels.encodings import ClassEncoding, Encoding
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, SoftEncoding
 from unidense_pl.models.heads import BareHead
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
@@ -30,9 +30,8 @@ class Base:
         if checkpoint is not None:
             return cls._from_checkpoint(checkpoint)
         # Before stage 1 an expert's copies would be identical, and routers would have nothing to choose between.
-        vit = ViTBackbone(
-            backbone or DINOV2_SMALL, CLASS_DEPTHS if isinstance(encoding, ClassEncoding) else VALUE_DEPTHS
-        )
+        depths = CLASS_DEPTHS if isinstance(encoding, ClassEncoding | SoftEncoding) else VALUE_DEPTHS
+        vit = ViTBackbone(backbone or DINOV2_SMALL, depths)
         return cls._pretrained(UniDense(vit, BareHead(vit)))
 
     @classmethod

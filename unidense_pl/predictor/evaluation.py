@@ -7,17 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.encodings import ClassEncoding, show
-from unidense_pl.labels.images import Array
+from unidense_pl.labels.bands import Bands
+from unidense_pl.labels.encodings import ClassEncoding, SoftEncoding, show
 from unidense_pl.labels.mask_classes import Code
-from unidense_pl.labels.pairs import Pairs
-from unidense_pl.labels.support import nearest, read_support
+from unidense_pl.labels.matching import Pairs
+from unidense_pl.labels.rasters.raster import Array, Piece, nearest
+from unidense_pl.labels.survey import read_support
 from unidense_pl.pages import Page, embedded
 from unidense_pl.parallel import background_map
-from unidense_pl.predictor.interface import DensePredictor
+from unidense_pl.predictor.interface import DensePredictor, Remarks, Report, Zoom
+from unidense_pl.predictor.prediction import Prediction
 from unidense_pl.predictor.previews import class_colours, paint, paint_errors, thumbnail
 from unidense_pl.predictor.scores import Scores, figure
 from unidense_pl.predictor.scoring import Scorer, scorer
@@ -37,30 +38,46 @@ class Case(NamedTuple):
 
 
 def evaluate(
-    predictor: DensePredictor, pairs: Pairs, ignore: list[Code] | None, page: Path | None, verbose: bool
+    predictor: DensePredictor,
+    bands: Bands,
+    pairs: Pairs,
+    ignore: list[Code] | None,
+    scale: Zoom,
+    page: Path | None,
+    report: Report,
 ) -> Scores:
     if page is not None and page.exists() and not PAGE.wrote(page):
         raise UserError(f"{page} exists and is not an earlier evaluation. Choose another name with --out.")
-    labelled = read_support(pairs, predictor.encoding.kind, ignore)
+    kind = "values" if isinstance(predictor.encoding, SoftEncoding) else predictor.encoding.kind
+    labelled = read_support(pairs, kind, ignore, bands)
     tally = scorer(predictor.encoding, labelled)
 
-    def read(index: int) -> tuple[Tensor, Array]:
-        return predictor.prepare(labelled.images[index])[0], labelled.stored(index)
+    def read(index: int) -> tuple[Prediction, Array]:
+        return predictor.begin(labelled.images[index], scale), labelled.stored(index)
 
+    remarks = Remarks()
     cases: list[Case] = []  # the best and the worst so far, in order
-    bar = progress(background_map(read, range(len(labelled))), "scoring", len(labelled), disable=not verbose)
-    for index, (prepared, stored) in enumerate(bar):
-        decided = predictor.decide(predictor.output(prepared), stored.shape[:2])
-        error = tally.add(decided, stored)
+    bar = progress(background_map(read, range(len(labelled))), "scoring", len(labelled), disable=not report)
+    for index, (prediction, stored) in enumerate(bar):
+        scene = prediction.scene
+        remarks.add(scene)
+        decided = prediction.decided(stored.shape[:2])
+        holes = scene.holes()
+        error = tally.add(decided, stored, holes)
         if error is not None and page is not None:
             source = labelled.images[index]
-            image = thumbnail(prepared, stored.shape[:2], SIDE)
-            name = str(source) if isinstance(source, str | Path) else f"image {index}"
+            image = thumbnail(scene, SIDE)
+            name = str(source) if isinstance(source, str | Path | Piece) else f"image {index}"
             expected = tally.expected(nearest(stored, image.shape[:2]))
+            if holes is not None:
+                expected[nearest(holes, image.shape[:2])] = np.nan
             decided = nearest(decided, image.shape[:2])
             insort(cases, Case(error, name, image, expected, decided), key=lambda case: case.error)
             del cases[SHOWN:-SHOWN]
 
+    for line in [labelled.remark.strip(), *remarks.lines()]:
+        if report and line:
+            report(line)
     scores = tally.scores()
     if page is not None:
         _write_page(page, predictor, tally, cases)

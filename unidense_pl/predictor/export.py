@@ -15,25 +15,30 @@ from torch import Tensor, nn
 
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
+from unidense_pl.labels.bands import Bands
 from unidense_pl.labels.encodings import ClassEncoding, Encoding
+from unidense_pl.labels.mask_classes import HUGE
 from unidense_pl.predictor.multiscale import Viewer
+from unidense_pl.predictor.scale import Scale
 
 PRODUCER = "unidense-pl"
 MOST_BYTES = 2**31 - 2**26  # of weights: a protobuf holds 2 GiB, and the graph needs some of that
-EXAMPLE_SHAPE = 97, 131, 3  # of the image that is traced; the graph takes any height and width
+EXAMPLE_SIZE = 97, 131  # of the image that is traced; the graph takes any height and width
 
 
 class Pipeline(nn.Module):
-    """`Predictor.predict` on tensors."""
+    """`Predictor.predict` on tensors, for an image that is one view."""
 
-    def __init__(self, viewer: Viewer, encoding: Encoding, white: int | None) -> None:
+    def __init__(self, viewer: Viewer, encoding: Encoding, bands: Bands) -> None:
         super().__init__()
         self.viewer = copy.deepcopy(viewer).cpu().requires_grad_(False)
         self.encoding = encoding
-        self.white = white or 255
+        self.low = torch.tensor(bands.low)[:, None, None]
+        self.span = torch.tensor(bands.high)[:, None, None] - self.low
 
     def forward(self, image: Tensor) -> Tensor:
-        pixels = image.float().permute(2, 0, 1)[None] / self.white
+        pixels = (image.float().permute(2, 0, 1)[None] - self.low) / self.span
+        pixels = torch.where(pixels.abs() < HUGE, pixels, 0.5)  # a NaN would spread over the whole result
         pixels = F.interpolate(pixels, self.viewer.plan.size, mode="bilinear", antialias=True)
         output = self.viewer(pixels.clamp(0, 1))
         if isinstance(self.encoding, ClassEncoding):
@@ -45,16 +50,16 @@ class Pipeline(nn.Module):
         return values.to(dtype).squeeze(2)
 
 
-def export(viewer: Viewer, encoding: Encoding, white: int | None, path: Path) -> None:
+def export(viewer: Viewer, encoding: Encoding, bands: Bands, scale: Scale | None, path: Path) -> None:
     if path.exists() and not _is_ours(path):
         raise UserError(f"{path} exists and is not an earlier export. Choose another name with --out.")
     if sum(tensor.nbytes for tensor in viewer.state_dict().values()) > MOST_BYTES:
         raise UserError("this task's base has over 2 GB of weights, more than one ONNX file holds. Use a ViT base.")
-    example = torch.zeros(EXAMPLE_SHAPE, dtype=torch.uint16 if white else torch.uint8)
+    example = torch.zeros(*EXAMPLE_SIZE, bands.count, dtype=getattr(torch, input_type(bands)))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            Pipeline(viewer, encoding, white).eval(),
+            Pipeline(viewer, encoding, bands).eval(),
             (example,),
             input_names=["image"],
             output_names=["labels"],
@@ -65,9 +70,23 @@ def export(viewer: Viewer, encoding: Encoding, white: int | None, path: Path) ->
     assert program is not None
     program.model.producer_name = PRODUCER
     program.model.metadata_props["encoding"] = json.dumps(asdict(encoding))
+    program.model.metadata_props["bands"] = json.dumps(asdict(bands))
+    program.model.metadata_props["scale"] = json.dumps(scale and asdict(scale))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     write_bytes(path, program.model_proto.SerializeToString())
+
+
+def input_type(bands: Bands) -> str:
+    return bands.dtype if bands.dtype in ("uint8", "uint16") else "float32"
+
+
+def describe_input(bands: Bands, scale: Scale | None) -> str:
+    what = "RGB" if bands.count == 3 else "all bands"
+    pixels = f"{what} of [height, width, {bands.count}] as {input_type(bands)}"
+    text = f"It takes `image`, {pixels}, and gives `labels` at that size."
+    view = "" if scale is None else f", as {scale.view[1]} x {scale.view[0]} pixels of the support images are"
+    return f"{text} It reads any image as one view{view}; cut larger scenes into such tiles."
 
 
 def _is_ours(path: Path) -> bool:

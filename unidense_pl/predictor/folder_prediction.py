@@ -1,105 +1,133 @@
 """Predictions for a folder of images, as files in the labels' own encoding and as pictures to look at."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from unidense_pl.errors import UserError
-from unidense_pl.files import atomic, write_bytes
-from unidense_pl.labels.images import encode_prediction, is_prediction, write_planes
-from unidense_pl.labels.pairs import list_images
+from unidense_pl.labels.encodings import ClassEncoding, show
+from unidense_pl.labels.rasters.raster import Array, Size, Unreadable, Window
 from unidense_pl.parallel import background_map
-from unidense_pl.predictor.interface import DensePredictor, probability_planes
-from unidense_pl.predictor.multiscale import Size
+from unidense_pl.predictor.interface import DensePredictor, Zoom
+from unidense_pl.predictor.output_files import label_file, needs_geotiff, probability_file, read_mark, write_picture
+from unidense_pl.predictor.output_folder import OutputFolder
+from unidense_pl.predictor.prediction import Prediction, probabilities_of
 from unidense_pl.predictor.previews import paint, thumbnail
 from unidense_pl.progress import progress
 
-PREVIEWS = "previews"
-PROBABILITIES = "probabilities"
 PREVIEW_SIDE = 512
 
+Read = TypeVar("Read")
 
-class Job(NamedTuple):
-    targets: list[Path]  # the prediction, its picture, and its probabilities if they are wanted
-    size: tuple[int, int]
-    image: Tensor
+
+class Outcome(NamedTuple):
+    count: int  # of the images that were predicted
+    remarks: list[str]
+    failures: list[str]  # why each of the others was not
 
 
 def predict_folder(
-    predictor: DensePredictor, images: Path, out: Path, probabilities: bool = False
-) -> tuple[int, list[str]]:
-    """Returns how many images were predicted, and why each of the others could not be read."""
-    outputs = {"": predictor.encoding.suffix, PREVIEWS: ".png"}
+    predictor: DensePredictor, images: Path, out: Path, probabilities: bool = False, scale: Zoom = None
+) -> Outcome:
     if probabilities:
         predictor.check_has_classes()
-        outputs[PROBABILITIES] = ".tif"
-    plan = _plan(images, out, outputs)
+    folder = OutputFolder(images, out, predictor.identity, predictor.encoding.suffix, probabilities)
     failures: list[str] = []
 
-    def run() -> Iterator[tuple[Job, Tensor]]:
-        for source, image, size in readable(predictor.prepare, list(plan), failures):
-            yield Job(plan[source], size, image), predictor.output(image)
-
-    written = background_map(lambda done: _write(predictor, *done), run())
-    count = sum(1 for _ in written)
-    return count, failures
-
-
-def readable(
-    prepare: Callable[[Path], tuple[Tensor, Size]], sources: Sequence[Path], failures: list[str]
-) -> Iterator[tuple[Path, Tensor, Size]]:
-    """Prepares the images in a background thread. One that fails is skipped, and the reason added to `failures`."""
-
-    def read(source: Path) -> tuple[Path, Tensor, Size] | None:
+    def begin(source: Path) -> Prediction:
+        folder.check_untouched(source)
+        folder.make_way(source)
         try:
-            return source, *prepare(source)
+            return predictor.begin(source, scale)
+        except UserError:
+            folder.remove_outdated(source, [], unchanged=True)
+            raise
+
+    def write(job: tuple[Path, Prediction]) -> None:
+        try:
+            _write(folder, *job, probabilities)
+        except Unreadable as error:  # a large file is read as it is predicted
+            failures.append(str(error))
+
+    def whole_images() -> Iterator[tuple[Path, Prediction]]:
+        """Their files are written beside the next one's pass. An image in tiles is written as it goes."""
+        for source, prediction in readable(begin, list(folder.targets), failures):
+            folder.remarks.add(prediction.scene)
+            if prediction.tiled:
+                write((source, prediction))
+            else:
+                prediction.run()
+                yield source, prediction
+
+    for _ in background_map(write, whole_images()):
+        pass
+    return Outcome(len(folder.targets) - len(failures), [*folder.skipped, *folder.remarks.lines()], failures)
+
+
+def readable(read: Callable[[Path], Read], sources: Sequence[Path], failures: list[str]) -> Iterator[tuple[Path, Read]]:
+    """Reads the images in a background thread. One that fails is skipped, and the reason added to `failures`."""
+
+    def attempt(source: Path) -> tuple[Path, Read] | None:
+        try:
+            return source, read(source)
         except UserError as error:
             failures.append(str(error))
             return None
 
-    results = progress(background_map(read, sources), "predicting", len(sources), unit="image")
+    results = progress(background_map(attempt, sources), "predicting", len(sources), unit="image")
     return filter(None, results)
 
 
-def _write(predictor: DensePredictor, job: Job, output: Tensor) -> None:
-    target, preview, *probabilities = job.targets
-    decided = predictor.decide(output, job.size)
-    write_bytes(target, encode_prediction(predictor.labels(decided), target.suffix, predictor.encoding.palette))
-    image = thumbnail(job.image, job.size, PREVIEW_SIDE)
-    side_by_side = np.hstack([image, paint(predictor.encoding, decided, image)])
-    write_bytes(preview, encode_prediction(side_by_side, ".png"))
-    for path in probabilities:
-        with atomic(path) as stream:
-            write_planes(stream, probability_planes(output, job.size), (output.shape[1], *job.size))
+def _write(folder: OutputFolder, source: Path, prediction: Prediction, with_probabilities: bool) -> None:
+    encoding = prediction.encoding
+    raster = prediction.scene.raster
+    targets = folder.targets[source]
+    target = targets.labels[".tif" if needs_geotiff(raster) else encoding.suffix]
+    written = [target, targets.preview]
+    earlier = read_mark(target)
+    image = thumbnail(prediction.scene, PREVIEW_SIDE)
+    small = np.empty((*image.shape[:2], 1 if isinstance(encoding, ClassEncoding) else len(encoding.low)), np.float32)
+    holed = False
+    with ExitStack() as files:
+        write_labels = files.enter_context(label_file(target, raster, encoding, folder.task, lambda: holed))
+        write_planes = None
+        if with_probabilities and isinstance(encoding, ClassEncoding):
+            write_planes = files.enter_context(probability_file(targets.probabilities, raster, encoding, folder.task))
+            written.append(targets.probabilities)
+        quiet = not prediction.tiled
+        bar = files.enter_context(
+            progress(None, source.name, math.prod(raster.size), unit="pixel", unit_scale=True, disable=quiet)
+        )
+        for window, maps in prediction.parts():
+            decided = prediction.decide(maps)
+            holes = prediction.holes(window)
+            holed |= holes is not None
+            write_labels(window, prediction.labels(decided, holes))
+            if write_planes:
+                write_planes(window, probabilities_of(maps, holes))
+            _sample_into(small, raster.size, window, decided, holes)
+            bar.update(maps[0].numel())
+        folder.check_untouched(source)  # again, since a large image takes long
+    write_picture(targets.preview, np.hstack([image, paint(encoding, small, image)]), folder.task)
+    if holed:
+        folder.remarks.note(f"has pixels with no data, where its prediction holds {show([encoding.nodata])}", source)
+    folder.remove_outdated(source, written, unchanged=earlier == read_mark(target))
 
 
-def _plan(images: Path, out: Path, outputs: dict[str, str]) -> dict[Path, list[Path]]:
-    """Each image's file for each folder and suffix of `outputs`. All are checked before the first is written."""
-    root = images if images.is_dir() else images.parent
-    target_folder = out.resolve()
-    inside = target_folder.is_relative_to(root.resolve())
-    if images.is_dir() and target_folder == root.resolve():
-        raise UserError(f"predictions would mix with the images in {root}. Choose another folder for --out.")
-
-    def is_earlier_output(path: Path) -> bool:
-        return inside and path.resolve().is_relative_to(target_folder) and is_prediction(path)
-
-    sources = list_images(images, skipped=is_earlier_output)
-
-    plan = {}
-    inputs = {source.resolve() for source in sources}
-    owners: dict[str, Path] = {}
-    for source in sources:
-        relative = source.relative_to(root)
-        plan[source] = [out / folder / relative.with_suffix(suffix) for folder, suffix in outputs.items()]
-        for target in plan[source]:
-            name = str(target).casefold()  # some file systems ignore case
-            rival = owners.setdefault(name, source)
-            if rival != source:
-                raise UserError(f"{rival} and {source} would both be predicted as {target}. Rename one.")
-            if target.exists() and (target.resolve() in inputs or not is_prediction(target)):
-                raise UserError(f"{target} exists and is not an earlier prediction. Choose another folder for --out.")
-    return plan
+def _sample_into(small: Array, size: Size, window: Window, decided: Array, holes: Array | None) -> None:
+    """The pixels of a preview whose middles lie in this window of an image of that size."""
+    targets = []
+    sources = []
+    for part, side, count in zip(window, size, small.shape, strict=False):
+        middles = ((np.arange(count) + 0.5) * side / count).astype(int)
+        inside = np.flatnonzero((middles >= part.start) & (middles < part.stop))
+        targets.append(inside)
+        sources.append(middles[inside] - part.start)
+    sampled = decided[np.ix_(*sources)].astype(np.float32)
+    if holes is not None:
+        sampled[holes[np.ix_(*sources)]] = np.nan
+    small[np.ix_(*targets)] = sampled

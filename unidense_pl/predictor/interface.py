@@ -1,82 +1,101 @@
-"""What every predictor does with its network's output: labels at the image's own size, in an encoding."""
+"""What every predictor does around its network: labels at the image's own size, in an encoding."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, Encoding
-from unidense_pl.labels.images import Array, Picture
-from unidense_pl.models.backbone import resize
+from unidense_pl.labels.rasters.raster import Array, Picture, Size
+from unidense_pl.labels.scene import Scene
+from unidense_pl.predictor.prediction import Prediction
+
+Report = Callable[[str], None] | None
+Zoom = float | str | None  # as `--scale` takes it
 
 
 class DensePredictor(ABC):
     encoding: Encoding
 
-    def predict(self, image: Picture) -> Array:
-        """[H, W], or [H, W, channels], at the size of `image`: a path, a Pillow image or an RGB array."""
-        return self.labels(self.decided(image))
+    def predict(self, image: Picture, scale: Zoom = None, report: Report = print) -> Array:
+        """[H, W], or [H, W, channels], at the size of `image`: a path, a Pillow image or an array.
 
-    def probabilities(self, image: Picture) -> Array:
+        Args:
+            image: With the bands of the support images.
+            scale: How many times larger things are in it than in those, or "fit" if it shows as much as they do.
+            report: Is told, once, whatever had to be chosen for an image that is unlike them.
+        """
+        return self._reported(image, scale, report).all_labels()
+
+    def probabilities(self, image: Picture, scale: Zoom = None, report: Report = print) -> Array:
         """[classes, H, W], in the order of `encoding.codes`."""
         self.check_has_classes()
-        prepared, size = self.prepare(image)
-        return np.stack(list(probability_planes(self.output(prepared), size)))
+        return self._reported(image, scale, report).all_probabilities()
 
-    # The steps of `predict`, for callers that overlap them or need more than its result.
+    def check_has_classes(self) -> None:
+        if not isinstance(self.encoding, ClassEncoding):
+            raise UserError(f"this task predicts {self.encoding.describe()}, and only classes have probabilities.")
+
+    def begin(self, image: Picture | Scene, scale: Zoom = None) -> Prediction:
+        """Reads the image and chooses its scale."""
+        scene = self.open(image)
+        view, remark = self.view(scene, scale)
+        if remark:
+            scene = replace(scene, remarks=(*scene.remarks, remark))
+        return Prediction(scene, view, self.input_size, self.output, self.encoding)
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """Differs between predictors, so that their files can be told apart."""
+
+    @property
+    @abstractmethod
+    def input_size(self) -> Size: ...
 
     @abstractmethod
-    def prepare(self, image: Picture) -> tuple[Tensor, tuple[int, int]]:
-        """The model's input, and the image's own size."""
+    def open(self, image: Picture | Scene) -> Scene: ...
+
+    def view(self, scene: Scene, scale: Zoom) -> tuple[Size, str | None]:
+        """How many of the image's pixels one pass covers, and what to say of that."""
+        return scene.size, None
 
     @abstractmethod
     def output(self, prepared: Tensor) -> Tensor:
         """[1, channels, height, width]: logits or values, at any size."""
 
-    def decide(self, output: Tensor, size: Sequence[int]) -> Array:
-        """[*size, channels]: the classes' numbers, or values in their unit."""
-        if isinstance(self.encoding, ClassEncoding):
-            return _best_class(output, size)[0].permute(1, 2, 0).cpu().numpy()
-        values = resize(self.encoding.task.decode(output), size)
-        values = self.encoding.units(values[0].permute(1, 2, 0))
-        return values.cpu().numpy().astype(self.encoding.dtype, copy=False)
+    @cached_property
+    def _said(self) -> set[str]:
+        return set()
 
-    def decided(self, image: Picture, size: Sequence[int] | None = None) -> Array:
-        prepared, own_size = self.prepare(image)
-        return self.decide(self.output(prepared), size or own_size)
-
-    def labels(self, decided: Array) -> Array:
-        labels = self.encoding.table[decided[..., 0]] if isinstance(self.encoding, ClassEncoding) else decided
-        return np.ascontiguousarray(labels[..., 0] if labels.shape[2] == 1 else labels)
-
-    def check_has_classes(self) -> None:
-        if not isinstance(self.encoding, ClassEncoding):
-            raise UserError(f"this task predicts {self.encoding.kind}, and only classes have probabilities.")
+    def _reported(self, image: Picture, scale: Zoom, report: Report) -> Prediction:
+        prediction = self.begin(image, scale)
+        for remark in prediction.scene.remarks:
+            if report and remark not in self._said:
+                self._said.add(remark)
+                report(f"{prediction.scene.raster.name}: {remark}.")
+        return prediction
 
 
-def _best_class(logits: Tensor, size: Sequence[int]) -> Tensor:
-    """The arg max at `size`, one class at a time, so that memory does not grow with their number."""
-    planes = logits.contiguous().split(1, 1)
-    best = resize(planes[0], size).clone()
-    numbers = torch.zeros_like(best, dtype=torch.uint8)
-    for number, plane in enumerate(planes[1:], 1):
-        candidate = resize(plane, size)
-        numbers.masked_fill_(candidate > best, number)
-        torch.maximum(best, candidate, out=best)
-    return numbers
+class Remarks:
+    """What was chosen for many images, with each choice said once."""
 
+    def __init__(self) -> None:
+        self.names: dict[str, list[str]] = {}
 
-def probability_planes(logits: Tensor, size: Sequence[int]) -> Iterator[Array]:
-    """The softmax at `size`, one class at a time."""
-    planes = logits.contiguous().split(1, 1)
-    log_total = reduce(torch.logaddexp, (resize(plane, size) for plane in planes))
+    def add(self, scene: Scene) -> None:
+        for remark in scene.remarks:
+            self.note(remark, scene.raster.name)
 
-    def probability(plane: Tensor) -> Array:
-        shares = (resize(plane, size) - log_total).exp()
-        return shares[0, 0].cpu().numpy()
+    def note(self, remark: str, name: object) -> None:
+        self.names.setdefault(remark, []).append(str(name))
 
-    return map(probability, planes)
+    def lines(self) -> list[str]:
+        lines = []
+        for remark, (first, *others) in self.names.items():
+            more = f" and {len(others)} more" if others else ""
+            lines.append(f"{first}{more}: {remark}.")
+        return lines

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.models.backbone import resize
 from unidense_pl.models.network import TaskModel
 from unidense_pl.models.readout import Features, Readout
+from unidense_pl.predictor.band_mixer import BandMixer
 from unidense_pl.predictor.refiner import Refiner
 
-Size = tuple[int, int]
 MARGIN = 2  # each quarter of an image reaches this many tokens into its neighbours
 
 
@@ -50,13 +51,16 @@ def shrink(image: Tensor, size: Size) -> Tensor:
 
 
 class Viewer(nn.Module):
-    """Takes one RGB image in [0, 1], of the plan's size, and gives logits or values."""
+    """Takes one image in [0, 1], of the plan's size, and gives logits or values. Without a mixer it takes RGB."""
 
-    def __init__(self, model: TaskModel, plan: Plan, refiner: Refiner | None = None) -> None:
+    def __init__(
+        self, model: TaskModel, plan: Plan, refiner: Refiner | None = None, mixer: BandMixer | None = None
+    ) -> None:
         super().__init__()
         self.model = model
         self.plan = plan
         self.refiner = refiner
+        self.mixer = mixer
 
     def forward(self, image: Tensor) -> Tensor:
         maps = self.read(self.model.readout, self.look(image))
@@ -74,7 +78,20 @@ class Viewer(nn.Module):
         outputs = (resize(readout(features), self.plan.coarse) for features in seen)
         return reduce(torch.add, outputs) / len(seen)
 
+    def colours(self, image: Tensor) -> list[Tensor]:
+        """The RGB pictures that the backbone gets."""
+        return [image] if self.mixer is None else self.mixer(image)
+
     def _look(self, image: Tensor, look: Look) -> Features:
+        seen = [self._features(picture, look) for picture in self.colours(image)]
+        if self.mixer is None:
+            return seen[0]
+        height, width = seen[0].fine.shape[-2:]
+        fine = [features.fine.float() for features in seen]
+        coarse = [features.coarse for features in seen if features.coarse is not None]
+        return Features(torch.cat([*fine, shrink(image, (height, width))], 1), torch.cat(coarse, 1) if coarse else None)
+
+    def _features(self, image: Tensor, look: Look) -> Features:
         network = self.model.network
         if look.flipped:
             image = image.flip(-1)

@@ -1,11 +1,12 @@
 """The sizes at which a user's task works, fitted to its files. A "side" is that of a square of equal area."""
 
-from unidense_pl.labels.encodings import ClassEncoding
+from unidense_pl.labels.encodings import ClassEncoding, SoftEncoding
+from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.labels.support import Support
 from unidense_pl.models.heads import VAEDecoderHead
 from unidense_pl.models.vit import ViTBackbone
 from unidense_pl.predictor.base_weights import Base
-from unidense_pl.predictor.multiscale import Look, Plan, Size
+from unidense_pl.predictor.multiscale import Look, Plan
 from unidense_pl.predictor.refiner import STRIDE
 
 CLASS_SIDE = 896  # classes gain from every token
@@ -16,7 +17,7 @@ MOST_ASPECT = 16  # of the longer side to the shorter
 LEAST_SIDE = 224
 COARSE_SIDE = 256
 CELLS_ACROSS = 2  # the refiner's grid puts this many cells across the labels' thin structures
-MOST_CELLS = 6_000_000  # a cell is 2 x 2 pixels, so the refiner's input has up to 24 megapixels
+MOST_CELLS = 6_000_000  # a cell is 2 x 2 pixels, so the refiner's input has up to 24 megapixels of RGB
 MOST_OUTPUTS = 2**26  # cells times channels
 
 
@@ -39,7 +40,7 @@ def make_plan(base: Base, support: Support, flip: bool, side: int | None) -> Pla
         # A VAE is too costly for larger looks, or for more than one.
         largest: float = side or max(base.trained_size, LEAST_SIDE)
         looks = (Look(sized(support, largest, stride)),)
-    elif isinstance(support.encoding, ClassEncoding):
+    elif isinstance(support.encoding, ClassEncoding | SoftEncoding):
         largest = side or min(CLASS_SIDE, useful)
         looks = (Look(sized(support, largest, 2 * stride), quartered=largest > MOST_WHOLE_SIDE),)
     else:
@@ -52,8 +53,8 @@ def make_plan(base: Base, support: Support, flip: bool, side: int | None) -> Pla
         looks = tuple(Look(size, flipped, blurred=smooth) for size in sizes for flipped in flips)
 
     coarse = min(COARSE_SIDE, native)
-    needed = CELLS_ACROSS / support.thickness
-    affordable = min(MOST_CELLS, MOST_OUTPUTS / support.encoding.task.channels) ** 0.5
+    needed = native if isinstance(support.encoding, SoftEncoding) else CELLS_ACROSS / support.thickness
+    affordable = min(MOST_CELLS * min(1, 3 / support.bands.count), MOST_OUTPUTS / support.encoding.task.channels) ** 0.5
     grid_side = max(coarse, min(needed, native, affordable))
     grid = sized(support, grid_side, STRIDE)
     refiner_input = 2 * grid[0], 2 * grid[1]

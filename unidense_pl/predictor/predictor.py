@@ -1,8 +1,10 @@
 """A learned task, which predicts for images of any size and is kept in a task file."""
 
+import json
+import zlib
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +13,47 @@ from torch import Tensor
 
 from unidense_pl.adaptation.fewshot import task_model
 from unidense_pl.adaptation.loop import precast
-from unidense_pl.errors import UserError
+from unidense_pl.checkpoints import digest
 from unidense_pl.hardware import best_device, best_precision
+from unidense_pl.labels.bands import Bands
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, encoding_from
-from unidense_pl.labels.images import Picture, name_of, read_image
 from unidense_pl.labels.inference import Ignore, parse_ignore
 from unidense_pl.labels.mask_classes import Code
 from unidense_pl.labels.pairs import Pictures, gather_pairs
-from unidense_pl.labels.support import image_tensor
+from unidense_pl.labels.rasters.raster import Picture, Size
+from unidense_pl.labels.scene import Scene
+from unidense_pl.predictor.band_mixer import BandMixer
 from unidense_pl.predictor.base_weights import Base
-from unidense_pl.predictor.interface import DensePredictor
+from unidense_pl.predictor.interface import DensePredictor, Zoom
 from unidense_pl.predictor.multiscale import Plan, Viewer
 from unidense_pl.predictor.refiner import Refiner
+from unidense_pl.predictor.resemblance import resemblance
+from unidense_pl.predictor.scale import Scale, choose_view, parse_zoom
 from unidense_pl.predictor.scores import Scores
 from unidense_pl.predictor.taskfile import read_task, write_task
 
-MOST_CLIPPED = 0.2  # the share of a 16-bit image's pixels that may be brighter than the task's white
+CENTROIDS = "centroids"  # the tensor's name in a task file
 
 
 class Predictor(DensePredictor):
     """One learned task. It predicts in the ids, colours or units of the labels that it learned from."""
 
     def __init__(
-        self, viewer: Viewer, base: dict[str, Any], encoding: Encoding, white: int | None, ignore: list[Code] | None
+        self,
+        viewer: Viewer,
+        base: dict[str, Any],
+        encoding: Encoding,
+        bands: Bands,
+        ignore: list[Code] | None,
+        scale: Scale | None = None,
+        centroids: Tensor | None = None,
     ) -> None:
         self.viewer = viewer.eval()
         self.base = base
         self.encoding = encoding
-        self.white = white
+        self.bands = bands
+        self.scale = scale
+        self.centroids = centroids  # of the support images' features
         self.ignore = ignore
         self.validation: Scores | None = None
 
@@ -49,60 +64,83 @@ class Predictor(DensePredictor):
         images: Pictures = None,
         labels: Pictures = None,
         ignore: Ignore | None = None,
+        empty: bool = False,
+        scale: Zoom = None,
         page: str | Path | None = None,
         report: Callable[[str], None] | None = print,
     ) -> Scores:
         """Score labelled images, given as to `adapt`. `page` names an HTML file to show the worst and best in."""
         from unidense_pl.predictor.evaluation import evaluate  # its libraries are slow to import
 
-        pairs = gather_pairs(labelled, images, labels)
-        if report and pairs.unpaired:
-            report(pairs.left_out())
+        zoom = parse_zoom(scale)
+        pairs = gather_pairs(labelled, images, labels, empty)
+        for line in pairs.report():
+            if report:
+                report(line)
         ignored = self.ignore if ignore is None else parse_ignore(ignore)
         page_path = None if page is None else Path(page).expanduser()
-        return evaluate(self, pairs, ignored, page_path, verbose=report is not None)
+        return evaluate(self, self.bands, pairs, ignored, zoom, page_path, report)
 
     def export(self, path: str | Path) -> None:
         """Write an ONNX model from an image's pixels to what `predict` gives."""
         from unidense_pl.predictor.export import export  # its libraries are slow to import
 
-        export(self.viewer, self.encoding, self.white, Path(path).expanduser())
+        export(self.viewer, self.encoding, self.bands, self.scale, Path(path).expanduser())
 
     def save(self, path: str | Path) -> None:
+        write_task(Path(path).expanduser(), self._record(), self._own_tensors())
+
+    def _record(self) -> dict[str, Any]:
+        return {
+            "base": self.base,
+            "encoding": asdict(self.encoding),
+            "plan": self.viewer.plan.record(),
+            "bands": asdict(self.bands),
+            "scale": self.scale and asdict(self.scale),
+            "ignore": self.ignore,
+        }
+
+    def _own_tensors(self) -> dict[str, Tensor]:
         # Without a checkpoint any head is the task's own; the backbone is never tuned.
         without_checkpoint = "architecture" in self.base
         shared = ("network.backbone.",) if without_checkpoint else ("network.", "projections.")
         state = self.viewer.state_dict()
         tensors = {name: tensor for name, tensor in state.items() if not name.removeprefix("model.").startswith(shared)}
-        record = {
-            "base": self.base,
-            "encoding": asdict(self.encoding),
-            "plan": self.viewer.plan.record(),
-            "white": self.white,
-            "ignore": self.ignore,
-        }
-        write_task(Path(path).expanduser(), record, tensors)
+        return tensors if self.centroids is None else tensors | {CENTROIDS: self.centroids}
 
-    def prepare(self, image: Picture) -> tuple[Tensor, tuple[int, int]]:
-        pixels = read_image(image)
-        sample = pixels[::4, ::4]
-        if self.white and (sample > self.white).mean() > MOST_CLIPPED:
-            raise UserError(
-                f"{name_of(image)} is brighter than this task's white, {self.white}, which the support images set. "
-                "Add one like it to them and adapt again."
-            )
-        return image_tensor(pixels, self.viewer.plan.size, self.white), (pixels.shape[0], pixels.shape[1])
+    @cached_property
+    def identity(self) -> str:
+        return f"{digest(self._own_tensors())[:12]}{zlib.crc32(json.dumps(self._record()).encode()):08x}"
+
+    @property
+    def input_size(self) -> Size:
+        return self.viewer.plan.size
+
+    def open(self, image: Picture | Scene) -> Scene:
+        return Scene.open(image, self.bands)
+
+    def view(self, scene: Scene, scale: Zoom) -> tuple[Size, str | None]:
+        return choose_view(self.scale, scene.raster, scale, partial(self._resemblance, scene))
 
     @torch.no_grad()
     def output(self, prepared: Tensor) -> Tensor:
-        device = self.viewer.model.readout.fine.weight.device
-        with best_precision(device):
-            return self._quick(prepared.to(device))
+        with best_precision(self._device):
+            return self._quick(prepared.to(self._device))
+
+    @torch.no_grad()
+    def _resemblance(self, scene: Scene, view: Size) -> float:
+        assert self.centroids is not None
+        with best_precision(self._device):
+            return resemblance(self._quick, self.centroids.to(self._device), scene, view)
+
+    @property
+    def _device(self) -> torch.device:
+        return self.viewer.model.readout.fine.weight.device
 
     @cached_property
     def _quick(self) -> Viewer:
-        model = self.viewer.model
-        return Viewer(model.on(precast(model.network)), self.viewer.plan, self.viewer.refiner)
+        viewer = self.viewer
+        return Viewer(viewer.model.on(precast(viewer.model.network)), viewer.plan, viewer.refiner, viewer.mixer)
 
 
 def load(path: str | Path, checkpoint: str | Path | None = None) -> Predictor:
@@ -110,10 +148,18 @@ def load(path: str | Path, checkpoint: str | Path | None = None) -> Predictor:
     record, tensors = read_task(Path(path).expanduser())
     base = Base.recorded(record["base"], checkpoint, path)
     encoding = encoding_from(record["encoding"])
+    bands = Bands(**record["bands"])
     plan = Plan.from_record(record["plan"])
     channels = encoding.task.channels
-    refiner = None if plan.grid is None else Refiner(channels, isinstance(encoding, ClassEncoding))
-    viewer = Viewer(task_model(base.network, base.meta, channels), plan, refiner)
+    refiner = None if plan.grid is None else Refiner(channels, isinstance(encoding, ClassEncoding), bands.count)
+    model = task_model(base.network, base.meta, channels)
+    mixer = None
+    if bands.count != 3:
+        mixer = BandMixer(bands.count)
+        model.readout = mixer.widened(model.readout)
+    viewer = Viewer(model, plan, refiner, mixer)
+    centroids = tensors.pop(CENTROIDS, None)
     viewer.load_state_dict(viewer.state_dict() | tensors)
     ignore = None if record["ignore"] is None else [tuple(code) for code in record["ignore"]]
-    return Predictor(viewer.to(best_device()), base.identity, encoding, record["white"], ignore)
+    scale = record["scale"] and Scale.from_record(record["scale"])
+    return Predictor(viewer.to(best_device()), base.identity, encoding, bands, ignore, scale, centroids)

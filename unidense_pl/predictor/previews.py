@@ -1,27 +1,25 @@
 """Small 8-bit RGB pictures of a user's images, labels and errors."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from matplotlib import colormaps
-from torch import Tensor
 
 from unidense_pl.labels.encodings import ClassEncoding, Encoding
-from unidense_pl.labels.images import Array, palette_table
-from unidense_pl.labels.support import nearest
-from unidense_pl.predictor.multiscale import shrink
+from unidense_pl.labels.label import palette_table
+from unidense_pl.labels.rasters.raster import Array, nearest
+from unidense_pl.labels.scene import Scene
 
 UNLABELLED = 0.5, 0.5, 0.5
 RED = 1, 0.2, 0.1
 
 
-def thumbnail(image: Tensor, size: Sequence[int], longest: int) -> Array:
-    """A prepared `image` at its original `size`, or that shape with a side of `longest`."""
-    scale = min(1, longest / max(size))
-    height = max(1, round(size[0] * scale))
-    width = max(1, round(size[1] * scale))
-    small = shrink(image, (height, width))
-    return _bytes(small[0].permute(1, 2, 0).numpy())
+def thumbnail(scene: Scene, longest: int) -> Array:
+    """Its first three bands, with a side of at most `longest`."""
+    zoom = min(1, longest / max(scene.size))
+    size = [max(1, round(side * zoom)) for side in scene.size]
+    planes = scene.thinned().tensor(size)[0, :3]
+    if len(planes) == 2:  # as green and magenta
+        planes = planes[[1, 0, 1]]
+    return _bytes(planes.permute(1, 2, 0).numpy())
 
 
 def class_colours(encoding: ClassEncoding) -> Array:

@@ -49,6 +49,7 @@ class Refiner(nn.Module):
     Args:
         channels: Of the maps.
         logits: Whether they are scores for classes, rather than values in [0, 1].
+        bands: Of the images.
     """
 
     mean: Tensor
@@ -56,14 +57,14 @@ class Refiner(nn.Module):
     trust: Tensor  # how much of the correction is applied
     ties: Tensor  # [channels, channels], which averages the channels that it must treat alike
 
-    def __init__(self, channels: int, logits: bool) -> None:
+    def __init__(self, channels: int, logits: bool, bands: int = 3) -> None:
         super().__init__()
         self.scale = LOGIT_SCALE if logits else 1.0  # a factor on the maps
         self.step = 1.0 if logits else 0.25  # a factor on the correction
         self.guess = nn.Conv2d(channels, 16, 1)
         self.body = nn.ModuleDict(
             {
-                "stem": _layer(6, 16, halve=True),
+                "stem": _layer(2 * bands, 16, halve=True),
                 "fine": _layer(16, 16),
                 "middle": nn.Sequential(_layer(16, 32, halve=True), _layer(32, 32)),
                 "deep": nn.Sequential(_layer(32, 48, halve=True), _layer(48, 48), nn.Conv2d(48, 32, 1)),
@@ -78,7 +79,7 @@ class Refiner(nn.Module):
                 nn.init.kaiming_normal_(parameter, a=0.5)
             else:
                 nn.init.zeros_(parameter)
-        self.register_buffer("mean", torch.zeros(3, 1, 1))
+        self.register_buffer("mean", torch.zeros(bands, 1, 1))
         self.register_buffer("deviation", torch.ones(()))
         self.register_buffer("trust", torch.ones(()))
         self.register_buffer("ties", torch.eye(channels))

@@ -20,13 +20,15 @@ from unidense_pl.predictor.multiscale import Plan
 from unidense_pl.predictor.muon import Muon
 from unidense_pl.predictor.refiner import Refiner, follow_edges
 from unidense_pl.progress import progress
-from unidense_pl.tasks.task import Classes, Task, labelled
+from unidense_pl.tasks.task import Classes, Strengths, Task, labelled
 
 CROP = 48  # a crop's side, in cells
 BATCH = 8
 PASSES = 8  # the crops cover the images about this many times
 LEAST_STEPS = 50
+LEAST_SOFT_STEPS = 200
 MOST_STEPS = 600
+MOST_BAND_STEPS = 7200  # steps times bands, since all crops are held in memory
 ADAM_RATE = 3e-3
 MUON_RATE = 0.02
 RISING = 0.05  # the share of the steps over which the rates rise at first
@@ -57,9 +59,10 @@ def train_refiner(
     task = support.encoding.task
     device = next(iter(held_out.values())).device
     classes = isinstance(task, Classes)
+    soft = isinstance(task, Strengths)
     generator = torch.Generator().manual_seed(seed)
     with seeded_weights(seed):
-        refiner = Refiner(task.channels, classes)
+        refiner = Refiner(task.channels, classes, support.bands.count)
     if classes:
         refiner.ties = _ties(support, list(held_out), plan.coarse)
     small = torch.cat([support.image(index, plan.coarse) for index in held_out])
@@ -87,16 +90,19 @@ def train_refiner(
         return pixel_loss + _dice(task, output, labels) if classes else pixel_loss
 
     # For values such as depth it would only learn the support images by heart, so some are kept back to judge it.
-    judges = [] if classes else list(maps)[1::3]
+    judges = [] if classes or soft else list(maps)[1::3]
     pupils = [index for index in maps if index not in judges]
     cells_to_see = PASSES * len(pupils) * math.prod(grid)
     cells_per_step = BATCH * CROP**2
-    steps = min(max(cells_to_see // cells_per_step, LEAST_STEPS), MOST_STEPS)
+    most_steps = min(MOST_STEPS, MOST_BAND_STEPS // support.bands.count)
+    steps = min(max(cells_to_see // cells_per_step, LEAST_SOFT_STEPS if soft else LEAST_STEPS), most_steps)
     refiner.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     with progress(batches(pupils, steps), "refining", steps, disable=not verbose) as bar:
         _descend(refiner, bar, loss, steps)
 
     trust = 0.0 if plan.looks[0].blurred else USUAL_TRUST
+    if soft:  # any share of the readout's blur would show
+        trust = 1.0
     if judges:
         unseen = list(batches(judges, JUDGED_BATCHES))
         errors = {}
@@ -147,12 +153,16 @@ def _centres(
     """`count` labelled places, as each one's image and its place there.
 
     For classes, a third are drawn evenly, a third equally for each true class, and a third for each predicted class.
+    For soft labels, half are drawn evenly and half by their strength.
     """
     task = support.encoding.task
     size = [2 * side for side in maps[0].shape[-2:]]
     labels = torch.cat([support.label(index, size) for index in indices])
     known = labelled(labels)[:, 0]
     chances = known / known.sum()
+    if isinstance(task, Strengths):
+        strengths = (labels - task.constant(labels)).abs().sum(1).nan_to_num()
+        chances += strengths / strengths.sum().clamp_min(1e-9)
     if isinstance(task, Classes):
         numbers = labels[:, 0].nan_to_num().long()
         totals = numbers[known].bincount(minlength=task.channels)
@@ -202,7 +212,7 @@ def _cut(
 ) -> tuple[Tensor, Tensor]:
     """The crops of the images and of the labels. Only one whole image is in memory at a time."""
     size = 2 * grid[0], 2 * grid[1]
-    images = torch.empty(len(frames), 3, 2 * CROP, 2 * CROP, dtype=torch.float16)
+    images = torch.empty(len(frames), support.bands.count, 2 * CROP, 2 * CROP, dtype=torch.float16)
     labels = None
     for source, index in enumerate(indices):
         rows = (sources == source).nonzero()[:, 0]
@@ -225,11 +235,11 @@ def _sample(maps: Tensor, frames: Tensor, side: int, mode: str = "bilinear") -> 
 
 def _disturb(images: Tensor, generator: torch.Generator) -> Tensor:
     """Another crop's texture, and new contrast, brightness and tint, so that it learns shapes, not these images."""
-    count = len(images)
+    count, bands, _, _ = images.shape
     other = images.roll(1, 0)
     blend = 0.3 * torch.rand(count, 1, 1, 1, generator=generator).to(images.device)
-    draws = torch.randn(count, 5, 1, 1, generator=generator).to(images.device)
-    contrast, brightness, tint = draws.split([1, 1, 3], 1)
+    draws = torch.randn(count, 2 + bands, 1, 1, generator=generator).to(images.device)
+    contrast, brightness, tint = draws.split([1, 1, bands], 1)
     images = images + blend * (other - other.mean((2, 3), keepdim=True))
     return images * (0.5 * contrast).exp() + 0.5 * brightness + 0.25 * tint
 

@@ -1,6 +1,6 @@
 """Scoring a user's task with the benchmark's metrics, pooled over all labelled pixels and in the labels' own unit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean
 
 import numpy as np
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from unidense_pl.errors import UserError
+from unidense_pl.labels.annotations.drawing import name_key
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding
-from unidense_pl.labels.images import Array, palette_table
+from unidense_pl.labels.label import palette_table
+from unidense_pl.labels.rasters.raster import Array, nearest
 from unidense_pl.labels.support import Support
 from unidense_pl.predictor.scores import Scores
 from unidense_pl.tasks.metrics import AbsoluteError, Angle, ClassIoU, RootMeanSquare, RootMeanSquareAngle
@@ -49,11 +51,11 @@ class ClassScorer:
     def errors(self, decided: Array, expected: Array) -> Array:
         return np.where(np.isnan(expected), expected, decided != expected)[..., 0]
 
-    def add(self, decided: Array, stored: Array) -> float | None:
-        """Returns this image's own error, if it has a labelled pixel."""
+    def add(self, decided: Array, stored: Array, holes: Array | None = None) -> float | None:
+        """Returns this image's own error, if it has a labelled pixel. `holes` are where the image has no data."""
         own = ClassIoU(len(self.titles))
-        for predicted, labels in _bands(decided, stored):
-            band = _planes(predicted), _planes(self.expected(labels))
+        for predicted, labels in _bands(decided, stored, holes, self.expected):
+            band = _planes(predicted), _planes(labels)
             own.update(*band)
             self.overlap.update(*band)
         self.images += 1
@@ -78,7 +80,8 @@ class ClassScorer:
 def _match(learned: ClassEncoding, truth: ClassEncoding) -> list[int]:
     """Each true class's number in the task, or -1: by name, by colour or by id, whichever both sides have."""
     if learned.names and truth.names:
-        return [learned.names.index(name) if name in learned.names else -1 for name in truth.names]
+        numbers = {name_key(name): number for number, name in enumerate(learned.names)}
+        return [numbers.get(name_key(name), -1) for name in truth.names]
     in_colour = any(side.palette is None and len(side.codes[0]) == 3 for side in (learned, truth))
     if in_colour or (learned.palette and truth.palette):
         ours, theirs = _colours(learned), _colours(truth)
@@ -124,10 +127,10 @@ class ValueScorer:
         errors, counted = self.mean_metric().pixels(*self._comparable(decided, expected))
         return torch.where(counted, errors, torch.nan)[0, 0].numpy()
 
-    def add(self, decided: Array, stored: Array) -> float | None:
+    def add(self, decided: Array, stored: Array, holes: Array | None = None) -> float | None:
         own = self.mean_metric()
-        for predicted, labels in _bands(decided, stored):
-            prediction, truth = self._comparable(predicted, self.expected(labels))
+        for predicted, labels in _bands(decided, stored, holes, self.expected):
+            prediction, truth = self._comparable(predicted, labels)
             own.update(prediction, truth)
             parts = zip(prediction.chunk(len(self.means), 1), truth.chunk(len(self.means), 1), strict=True)
             for mean, root, part in zip(self.means, self.roots, parts, strict=True):
@@ -154,10 +157,17 @@ class ValueScorer:
         return prediction, _planes(expected).expand_as(prediction)
 
 
-def _bands(decided: Array, stored: Array) -> Iterator[tuple[Array, Array]]:
-    rows = max(1, BAND_PIXELS // stored.shape[1])
-    for top in range(0, len(stored), rows):
-        yield decided[top : top + rows], stored[top : top + rows]
+def _bands(
+    decided: Array, stored: Array, holes: Array | None, expected: Callable[[Array], Array]
+) -> Iterator[tuple[Array, Array]]:
+    step = max(1, BAND_PIXELS // stored.shape[1])
+    missing = None if holes is None else nearest(holes, stored.shape)
+    for top in range(0, len(stored), step):
+        rows = slice(top, top + step)
+        labels = expected(stored[rows])
+        if missing is not None:
+            labels[missing[rows]] = np.nan
+        yield decided[rows], labels
 
 
 def _planes(pixels: Array) -> Tensor:

@@ -1,6 +1,8 @@
 """The task file: one safetensors file with what adaptation changed, and a JSON record in its metadata."""
 
 import json
+import shlex
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +12,17 @@ from torch import Tensor
 
 from unidense_pl.errors import UserError
 from unidense_pl.files import check_format, write_bytes
+from unidense_pl.labels.bands import Bands
 
 FORMAT = "unidense-pl task"
-VERSION = 2
+VERSION = 3
 RECORD = "unidense"
 
 
 def read_task(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not path.is_file():
-        raise UserError(f"there is no task file at {path}. `unidense-pl adapt SUPPORT --out {path}` makes one.")
+        command = f"unidense-pl adapt SUPPORT --out {shlex.quote(str(path))}"
+        raise UserError(f"there is no task file at {path}. `{command}` makes one.")
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -28,7 +32,9 @@ def read_task(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     except (SafetensorError, ValueError) as error:
         raise UserError(f"{path} is not a task file, or is damaged. `unidense-pl adapt` makes one.") from error
     if record["version"] == 1:
-        return _from_version_1(record, tensors)
+        record, tensors = _from_version_1(record, tensors)
+    if record["version"] <= 2:
+        record = _from_version_2(record)
     return record, tensors
 
 
@@ -38,6 +44,13 @@ def _from_version_1(record: dict[str, Any], tensors: dict[str, Tensor]) -> tuple
     plan = {"size": size, "views": [{"size": size}], "coarse": size, "grid": None}
     renamed = {f"model.{name}": tensor for name, tensor in tensors.items()}
     return record | {"plan": plan, "ignore": None}, renamed
+
+
+def _from_version_2(record: dict[str, Any]) -> dict[str, Any]:
+    """It read the first three bands from 0 to one white level, and resized every image."""
+    white = record["white"]
+    bands = Bands.plain("uint16" if white else "uint8", white or 255, partial=True)
+    return record | {"bands": asdict(bands), "scale": None}
 
 
 def check_replaceable(path: Path) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unidense_pl.errors import UserError
 from unidense_pl.tasks.rules import BinaryMaps, Rule
-from unidense_pl.tasks.task import Masks, Task
+from unidense_pl.tasks.task import Masks, Strengths, Task
 
 IMAGE = "rgb"  # the file of a view that holds its image
 MEAN_IOU = "miou"  # the one metric for which higher is better
@@ -135,7 +135,7 @@ class Benchmark:
 
 def _task_from(entry: Mapping[str, Any]) -> BenchmarkTask:
     fields = _with_tuples(entry)
-    fields["kind"] = _instance(entry["kind"], Task.__subclasses__())
+    fields["kind"] = _instance(entry["kind"], [*Task.__subclasses__(), Strengths])
     fields["rule"] = _instance(entry["rule"], [Rule, *Rule.__subclasses__()])
     fields["holes"] = Holes(**entry["holes"]) if entry["holes"] else None
     return BenchmarkTask(**fields)

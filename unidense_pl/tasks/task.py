@@ -1,4 +1,4 @@
-"""The three kinds of dense task.
+"""The kinds of dense task.
 
 Shapes: B images, C output channels. Labels are floats of [B, channels, H, W], with NaN where a pixel has none.
 """
@@ -75,6 +75,16 @@ class Values(Task):
             return labels
         odd = flipped.new_tensor([channel in self.odd_channels for channel in range(self.channels)])
         return torch.where((flipped[:, None] & odd)[..., None, None], 1 - labels, labels)
+
+
+@dataclass(frozen=True)
+class Strengths(Values):
+    """Values that are mostly one level. Their median is that level nearly everywhere, so the mean is learned."""
+
+    def pixel_loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        # Going past an end of the range costs nothing where the label is at that end, which lets edges be steep.
+        past_end = ((labels <= self.low) & (output < labels)) | ((labels >= self.high) & (output > labels))
+        return (output - labels).masked_fill(past_end, 0).square().mean(1, keepdim=True)
 
 
 @dataclass(frozen=True)

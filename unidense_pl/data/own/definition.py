@@ -74,7 +74,8 @@ def fitted_encoding(encoding: Encoding, training: Sequence[LabelFacts]) -> Encod
 
 def define_task(entry: TaskEntry, encoding: Encoding, listed: dict[str, int], **place: Any) -> BenchmarkTask:
     """`place` says where the shards hold it: its `file`, `image_set` and `first_bit`."""
-    kind = replace(encoding.task, flippable=entry.flip and encoding.flippable)
+    signed = not isinstance(encoding, ClassEncoding) and min(encoding.low) < 0  # it may be a direction
+    kind = replace(encoding.task, flippable=entry.flip and encoding.flippable and not signed)
     whole = BenchmarkTask(entry.name, entry.name, kind, rule=Rule(), metrics=(MEAN_IOU,), **place)
     if listed:
         masks = Masks(len(listed), MASK_THRESHOLD, flippable=entry.flip)

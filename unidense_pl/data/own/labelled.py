@@ -13,14 +13,18 @@ from unidense_pl.data.episodes import spread_evenly
 from unidense_pl.data.manifest import SPLITS
 from unidense_pl.data.own.tasks_file import LabelSource
 from unidense_pl.errors import UserError
+from unidense_pl.labels.annotations.drawing import Drawing, with_common_ids
 from unidense_pl.labels.duplicates import signature
 from unidense_pl.labels.encodings import ClassEncoding, NormalEncoding
-from unidense_pl.labels.images import Array, read_image
+from unidense_pl.labels.images import shown
 from unidense_pl.labels.inference import MAX_CLASSES
 from unidense_pl.labels.mask_classes import distinct
-from unidense_pl.labels.pairs import Pairs, find_pairs
-from unidense_pl.labels.polygons import Drawing, with_common_ids
-from unidense_pl.labels.support import Support, check_shapes, load_label, read_support
+from unidense_pl.labels.matching import Pairs
+from unidense_pl.labels.pairs import find_pairs, settle_blanks
+from unidense_pl.labels.rasters.raster import Array, nearest
+from unidense_pl.labels.scene import Scene
+from unidense_pl.labels.support import Support, load_label
+from unidense_pl.labels.survey import check_shapes, read_support
 from unidense_pl.parallel import parallel_map
 from unidense_pl.progress import progress
 
@@ -35,12 +39,13 @@ class Listing(NamedTuple):
     labels: Sequence[Path | Drawing]
     splits: dict[Path, str]  # those that the user's folders give
     unpaired: list[str]
+    remarks: list[str]
 
 
 class ImageFacts(NamedTuple):
     shape: tuple[int, ...]
-    deep: bool  # whether it has more than 8 bits
-    brightest: int  # if it has 16
+    deep: bool  # whether it has more than 8 bits, or holes
+    white: float
     signature: Array
     checksum: int
 
@@ -58,10 +63,12 @@ def list_pairs(source: LabelSource) -> Listing:
     labels: dict[Path, Path | Drawing] = {}
     splits: dict[Path, str] = {}
     unpaired: dict[str, None] = {}
+    remarks: dict[str, None] = {}
     paired = set()
     for split in SPLITS if SPLIT in f"{source.images}{source.labels}" else [None]:
         pairs = _pairs_of(source, split)
         unpaired |= dict.fromkeys(map(str, pairs.unpaired))
+        remarks |= dict.fromkeys(pairs._replace(unpaired=()).report())
         for image, label in zip(pairs.images, pairs.labels, strict=True):
             assert isinstance(image, Path) and isinstance(label, Path | Drawing)
             if image in splits:
@@ -77,26 +84,26 @@ def list_pairs(source: LabelSource) -> Listing:
             raise UserError("some splits have masks and others polygons. Save all labels in the same way.")
         ordered = with_common_ids(drawings)
     # Where the splits share a folder, each leaves the others' files over.
-    return Listing(images, ordered, splits, [name for name in unpaired if name not in paired])
+    return Listing(images, ordered, splits, [name for name in unpaired if name not in paired], list(remarks))
 
 
 def _pairs_of(source: LabelSource, split: str | None) -> Pairs:
     paths = []
     for key, pattern in (("images", source.images), ("labels", source.labels)):
         path = Path(os.path.abspath(str(pattern).replace(SPLIT, split or "")))  # noqa: PTH100 (links stay as named)
-        if not (path.is_dir() if key == "images" else path.exists()):
+        if "*" not in str(path) and not (path.is_dir() if key == "images" else path.exists()):
             hint = f"{SPLIT} stands for train, val and test" if SPLIT in str(pattern) else "Paths start at this file"
             raise UserError(f"there is no folder {path} for its `{key}`. {hint}.")
         paths.append(path)
-    return find_pairs(paths[0].parent, *paths)
+    return settle_blanks(find_pairs(paths[0].parent, *paths), source.empty)
 
 
 def image_facts(path: Path) -> ImageFacts:
-    pixels = read_image(path)
-    brightest = int(pixels.max()) if pixels.dtype == np.uint16 else 0
-    return ImageFacts(
-        pixels.shape, pixels.dtype != np.uint8, brightest, signature(pixels), zlib.crc32(pixels.tobytes())
-    )
+    scene = Scene.rgb(path)
+    pixels = shown(scene.raster)
+    plain = pixels.dtype == np.uint8 and scene.holes() is None
+    levelled = pixels if plain else scene.tensor(scene.size)[0].permute(1, 2, 0).numpy()
+    return ImageFacts(pixels.shape, not plain, scene.bands.white, signature(levelled), zlib.crc32(pixels.tobytes()))
 
 
 def understand_labels(
@@ -108,14 +115,16 @@ def understand_labels(
         rows = _representatives(listing, images, workers)
     sample = Pairs([listing.images[row] for row in rows], [listing.labels[row] for row in rows])
     support = read_support(sample, source.kind, None if source.ignore is None else list(source.ignore))
-    return replace(support, images=listing.images, labels=listing.labels)
+    if support.bands.count != 3:
+        raise UserError("its images have an alpha channel that varies, and the stages read grey or RGB. Remove it.")
+    return replace(support, images=listing.images, labels=listing.labels, layouts=())
 
 
 def _representatives(listing: Listing, images: Mapping[Path, ImageFacts], workers: int | None) -> list[int]:
     """An even sample, the brightest image, and each label with a form, a class or an extreme that none before had."""
     everything = np.arange(len(listing.images))
     rows = set(spread_evenly(everything, SAMPLED_PAIRS).tolist())
-    rows.add(int(np.argmax([images[image].brightest for image in listing.images])))
+    rows.add(int(np.argmax([images[image].white for image in listing.images])))
     seen: set[object] = set()
     lows, highs = [], []
     jobs = ((image, images[image].shape, label) for image, label in zip(listing.images, listing.labels, strict=True))
@@ -148,8 +157,12 @@ def shard_label(one: Support, size: int) -> Array:
     """The only label of `one`, as floats with NaN for holes: classes' numbers, values, or normals in [0, 1]."""
     small = one.resized(0, (size, size))
     if isinstance(one.encoding, ClassEncoding | NormalEncoding):
-        return one.encoding.encode(small, one.ignored)
-    return np.where(one.encoding.known(small, one.ignored)[..., None], small, np.nan).astype(np.float32)
+        label = one.encoding.encode(small, one.ignored)
+    else:
+        label = np.where(one.encoding.known(small, one.ignored)[..., None], small, np.nan).astype(np.float32)
+    if one.patchy and (holes := one.scene(0).holes()) is not None:
+        label[nearest(holes, (size, size))] = np.nan
+    return label
 
 
 def label_facts(size: int, one: Support) -> LabelFacts:

@@ -104,6 +104,7 @@ class _Preparation:
             with blaming(self.tasks_file.path, entry.name):
                 if entry.source not in listings:
                     listings[entry.source] = list_pairs(entry.source)
+                    self.notes += [f"{entry.name}: {as_settings(line)}" for line in listings[entry.source].remarks]
                 for image, split in listings[entry.source].splits.items():
                     if self.split_of.setdefault(image, split) != split:
                         raise UserError(f"{image} is in {split} here, and in {self.split_of[image]} for another task.")

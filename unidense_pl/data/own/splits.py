@@ -7,7 +7,7 @@ import numpy as np
 
 from unidense_pl.data.seeds import seeded
 from unidense_pl.labels.duplicates import duplicate_groups
-from unidense_pl.labels.images import Array
+from unidense_pl.labels.rasters.raster import Array
 
 HELD_SHARE = 0.15  # of a task's images, for validation and again for test
 USUAL_SHOTS = 10  # a small task keeps this many for training if it can

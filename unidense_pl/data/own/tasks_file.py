@@ -13,7 +13,7 @@ from unidense_pl.labels.inference import parse_ignore
 from unidense_pl.labels.mask_classes import Code
 from unidense_pl.yaml_files import TextLoader, read_mapping
 
-SHARED_KEYS = "images", "labels", "kind", "ignore", "flip"  # at the top, they serve the tasks that lack them
+SHARED_KEYS = "images", "labels", "kind", "ignore", "empty", "flip"  # at the top, they serve the tasks that lack them
 TASK_KEYS = *SHARED_KEYS, "classes"
 TOP_KEYS = "name", "tasks", "folds", *SHARED_KEYS
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -28,6 +28,7 @@ class LabelSource:
     labels: Path
     kind: str | None
     ignore: tuple[Code, ...] | None
+    empty: bool
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,9 @@ def as_settings(advice: str) -> str:
     """Labels are read by `adapt`'s code, whose advice names its options."""
     advice = re.sub(r"--ignore=(\S*[^\s.,])", r"`ignore: '\1'`", advice)
     advice = re.sub(rf"--kind ({'|'.join(KINDS)})\b", r"`kind: \1`", advice)
-    advice = re.sub(r" Put images/ and labels/ in .*", "", advice)
-    advice = re.sub(r"(?<!\S)--(ignore|kind|labels)\b", r"`\1`", advice)
+    advice = re.sub(r" Put images/ and labels/ in .*?--images\.", "", advice)
+    advice = re.sub(r"--empty\b", "`empty: true`", advice)
+    advice = re.sub(r"(?<!\S)--(ignore|kind|images|labels)\b", r"`\1`", advice)
     return re.sub(r"\b[Pp]ass `", lambda match: "Set `" if match[0][0] == "P" else "set `", advice)
 
 
@@ -124,10 +126,15 @@ def _task(name: str, settings: dict[str, Any], folder: Path) -> TaskEntry:
     if classes and kind != "classes":
         raise UserError(f"it lists `classes`, but its `kind` is {kind}. Leave out one of the two.")
     ignore = None if settings.get("ignore") is None else tuple(parse_ignore(_words(settings["ignore"], "ignore")) or ())
-    flip = (_text(settings, "flip") or "true").lower()
-    if flip not in SWITCHES:
-        raise UserError(f"`flip` is {flip}, and must be true or false.")
-    return TaskEntry(name, LabelSource(paths[0], paths[1], kind, ignore), classes, SWITCHES[flip])
+    source = LabelSource(paths[0], paths[1], kind, ignore, _switch(settings, "empty", "false"))
+    return TaskEntry(name, source, classes, _switch(settings, "flip", "true"))
+
+
+def _switch(settings: dict[str, Any], key: str, default: str) -> bool:
+    word = (_text(settings, key) or default).lower()
+    if word not in SWITCHES:
+        raise UserError(f"`{key}` is {word}, and must be true or false.")
+    return SWITCHES[word]
 
 
 def _classes(value: object) -> list[tuple[str | None, str]]:

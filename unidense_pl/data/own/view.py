@@ -11,8 +11,8 @@ from unidense_pl.data.members import resize_member
 from unidense_pl.data.own.labelled import shard_label
 from unidense_pl.data.packing import Maps
 from unidense_pl.labels.encodings import ClassEncoding
-from unidense_pl.labels.images import read_image
-from unidense_pl.labels.support import Support, white_of
+from unidense_pl.labels.images import shown
+from unidense_pl.labels.support import Support
 from unidense_pl.tasks.benchmark import IMAGE
 
 
@@ -31,13 +31,18 @@ class OwnView(NamedTuple):
     checksums: list[int]
 
     def identity(self) -> object:
-        return self.deep, self.checksums, [(file.name, file.first_bit, file.one.white) for file in self.labels]
+        return (
+            self.deep,
+            self.checksums,
+            [(file.name, file.first_bit, file.one.bands.low, file.one.bands.high) for file in self.labels],
+        )
 
     def load(self, size: int) -> Maps:
-        pixels = read_image(self.image)
+        scene = self.labels[0].one.scene(0)
         if self.deep:
-            white = white_of(pixels, self.labels[0].one.white)
-            pixels = pixels.astype(np.float32) * (255 / white)
+            pixels = 255 * scene.tensor(scene.size)[0].permute(1, 2, 0).numpy()
+        else:
+            pixels = np.ascontiguousarray(np.broadcast_to(shown(scene.raster), (*scene.size, 3)))
         files = {IMAGE: resize_member(pixels, "bilinear", size)}
         classes = 0
         for file in self.labels:

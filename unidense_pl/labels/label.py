@@ -1,0 +1,67 @@
+"""A label file's numbers. How a viewer would show them, as through an inverting LUT, does not matter."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unidense_pl.errors import UserError
+from unidense_pl.labels.rasters.formats import open_raster
+from unidense_pl.labels.rasters.raster import Array, Picture, Raster, too_large
+
+FAINTEST_PAINT = 48  # of 255; anything fainter is the fringe of a brush
+NOTABLE_SHARE = 1e-3  # of a label's pixels
+INVERTING_LUT = np.arange(255, -1, -1).repeat(3).tolist()
+
+
+class Label(NamedTuple):
+    name: str
+    pixels: Array
+    palette: list[int] | None = None  # if so, the pixels are its indices
+    lossy: bool = False
+    names: dict[int, str] | None = None  # of the ids, if they were drawn from a labelling tool's shapes
+    keyed: bool = False  # whether transparent pixels among its colours were made black
+    nodata: float | None = None  # as its file declares it
+
+
+def palette_table(palette: Sequence[int] | None) -> Array:
+    """[256, 3], with black for the colours that `palette` lacks."""
+    length = 256 * 3
+    values = list(palette or ())[:length]
+    padding = [0] * (length - len(values))
+    return np.array(values + padding, np.uint8).reshape(256, 3)
+
+
+def read_label(picture: Picture) -> Label:
+    raster = open_raster(picture)
+    if raster.is_large:
+        raise too_large(raster.name)
+    pixels = raster.array
+    if raster.alpha and pixels.dtype.kind == "u":
+        colours = pixels[..., :-1]
+        alpha = pixels[..., -1]
+        if alpha.min() == np.iinfo(alpha.dtype).max:
+            pixels = colours
+        elif pixels.dtype == np.uint8:
+            return _from_transparency(raster, np.broadcast_to(colours, (*raster.size, 3)), alpha)
+    palette = None if raster.palette == INVERTING_LUT else raster.palette
+    if raster.mask is not None and not (known := raster.mask[slice(None), slice(None)]).all():
+        if palette is not None or (pixels.dtype == np.uint8 and pixels.shape[2] == 3):
+            raise UserError(f"{raster.name} has colours and a mask of missing data. Give what is missing a colour.")
+        pixels = np.where(known, pixels.astype(np.float32), np.nan)
+    return Label(raster.name, pixels, palette, raster.lossy, nodata=raster.nodata)
+
+
+def _from_transparency(raster: Raster, colours: Array, alpha: Array) -> Label:
+    name = raster.name
+    if not colours.any():  # the mask is in the alpha channel alone
+        return Label(name, alpha[..., None])
+    packed = colours @ np.array([65536, 256, 1], np.int32)  # each colour as one number
+    # Each colour may have its own opacity, so a pixel is painted if it has over half of its colour's fullest.
+    fullest = np.full(2**24, FAINTEST_PAINT, np.uint8)
+    np.maximum.at(fullest, packed, alpha)
+    painted = alpha > fullest[packed] // 2
+    black_share = (painted & (packed == 0)).mean()
+    if black_share > NOTABLE_SHARE and (~painted).mean() > NOTABLE_SHARE:
+        raise UserError(f"{name} has black areas and transparent ones, which would merge. Give either a colour.")
+    return Label(name, colours * painted[..., None], None, raster.lossy, keyed=True)

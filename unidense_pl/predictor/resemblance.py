@@ -1,0 +1,70 @@
+"""How much an image looks like the support images, by the backbone's features. Both are seen small, which is cheap."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unidense_pl.hardware import full_precision
+from unidense_pl.labels.rasters.raster import Size
+from unidense_pl.labels.scene import Scene
+from unidense_pl.labels.support import Support
+from unidense_pl.predictor.multiscale import Viewer
+from unidense_pl.predictor.tiling import spans, window_of
+
+SIDE = 224
+CENTROIDS = 256
+ROUNDS = 8
+MOST_IMAGES = 12
+MOST_VIEWS = 5  # of a new image
+
+
+def support_centroids(viewer: Viewer, support: Support, seed: int) -> Tensor:
+    """[centroids, width], by k-means on unit vectors."""
+    indices = range(0, len(support), math.ceil(len(support) / MOST_IMAGES))
+    tokens = _tokens(viewer, [support.scene(index) for index in indices])
+    order = torch.randperm(len(tokens), generator=torch.Generator().manual_seed(seed))
+    centroids = tokens[order[:CENTROIDS]]
+    with full_precision(tokens.device):
+        for _ in range(ROUNDS):
+            members = F.one_hot((tokens @ centroids.T).argmax(1), len(centroids)).float()
+            centroids = F.normalize(members.T @ tokens, dim=1)
+    return centroids.half()
+
+
+def resemblance(viewer: Viewer, centroids: Tensor, scene: Scene, view: Size) -> float:
+    """The mean, over the tokens of a few such views, of the cosine to the nearest centroid."""
+    windows = list(product(*(spans(side, tile, 0) for side, tile in zip(scene.size, view, strict=True))))
+    views = []
+    for index in np.random.default_rng(0).permutation(len(windows)):
+        tile = scene.crop(window_of(*windows[index]), view)
+        holes = tile.holes()
+        if holes is None or not holes.all():
+            views.append(tile)
+        if len(views) == MOST_VIEWS:
+            break
+    if not views:
+        return 0.0
+    tokens = _tokens(viewer, views)
+    with full_precision(tokens.device):
+        return float((tokens @ centroids.float().T).amax(1).mean())
+
+
+def _tokens(viewer: Viewer, scenes: Sequence[Scene]) -> Tensor:
+    """[tokens, width], of unit length: the backbone's deepest map beside one from its middle."""
+    height, width = viewer.plan.size
+    zoom = SIDE / (height * width) ** 0.5
+    size = max(1, round(height * zoom)), max(1, round(width * zoom))
+    device = viewer.model.readout.fine.weight.device
+    images = torch.cat([scene.tensor(size) for scene in scenes]).to(device)
+    chosen = []
+    for colours in viewer.colours(images):
+        maps = viewer.model.maps(viewer.model.network.encode(colours))
+        chosen += [maps[0], maps[min(3, len(maps) - 1)]]
+    grid = max(one.shape[-2:] for one in chosen)
+    joined = torch.cat([F.normalize(F.interpolate(one.float(), grid), dim=1) for one in chosen], 1)
+    return F.normalize(joined.permute(0, 2, 3, 1).flatten(0, 2), dim=1)
