@@ -83,3 +83,19 @@ def test_where_an_image_has_no_data_there_is_no_label(form, tmp_path):
     image = support.image(0, IDS.shape)
     torch.testing.assert_close(image[..., 20:], support_of(PHOTO).image(0, IDS.shape)[..., 20:])
     assert image.isfinite().all()
+
+
+def test_a_gap_in_one_band_leaves_that_band_its_range(tmp_path):
+    pixels = np.dstack([PHOTO, 100.0 * IDS]).astype(np.float32)
+    pixels[:5, :, 3] = -9999
+    support = support_of(write_map(tmp_path / "a.tif", pixels, nodata=-9999))
+    assert support.image(0, IDS.shape)[0, 3].std() > 0.2 and not support.label(0, IDS.shape).isnan().any()
+
+
+def test_a_map_without_the_fourth_band_is_refused_and_opaque_floats_are_rgb(tmp_path):
+    support = support_of(write_map(tmp_path / "a.tif", np.dstack([PHOTO, 30 + 100 * IDS])))
+    with pytest.raises(UserError, match="reads 4 bands"):
+        seen(write_map(tmp_path / "b.tif", PHOTO), support)
+    plain = support_of(PHOTO)
+    torch.testing.assert_close(seen(np.dstack([PHOTO / 255, np.ones(IDS.shape)]), plain), seen(PHOTO, plain))
+    assert "far darker" in support_of(PHOTO * np.uint16(16), PHOTO * np.uint16(257)).describe()

@@ -8,6 +8,7 @@ import OpenEXR
 import pillow_heif
 import pytest
 import rasterio
+import rasterio.shutil
 import tifffile
 from maps import write_map
 from PIL import Image
@@ -68,6 +69,7 @@ WRITERS = {
     "pages.tif": pages,
     "bare-pages.tif": lambda path, pixels: pages(path, pixels, metadata=None, compression="lzw"),
     "stack.tif": lambda path, pixels: tifffile.imwrite(path, planes(pixels), photometric="minisblack"),
+    "rows.tif": lambda path, pixels: tifffile.imwrite(path, pixels, photometric="minisblack"),
     "a.ome.tif": lambda path, pixels: tifffile.imwrite(
         path, planes(pixels), photometric="minisblack", metadata={"axes": "CYX"}
     ),
@@ -197,3 +199,32 @@ def test_pixel_sizes_are_in_metres(form, tmp_path):
         tifffile.imwrite(path, pixels, resolution=(300, 300), resolutionunit="inch")
     sizes = expected.get(form, (2.5e-7, 2.5e-7))
     assert open_raster(path).pixel_size == (sizes and pytest.approx(sizes, rel=1e-3))
+
+
+def test_masks_of_one_bit_with_a_palette_and_rgb_with_padding(tmp_path):
+    ids = np.pad(np.ones((10, 12), np.uint8), 6)
+    rasterio.shutil.copy(write_map(tmp_path / "a.tif", ids, nbits=1), tmp_path / "palette.tif")
+    padded = np.dstack([200 * ids, 0 * ids, 0 * ids, 0 * ids + 255])
+    tifffile.imwrite(tmp_path / "padded.tif", padded, photometric="rgb", extrasamples=["unspecified"])
+    for name in ("palette.tif", "padded.tif"):
+        assert np.array_equal(read_support(Pairs([ids], [tmp_path / name]), None, None).label(0, ids.shape)[0, 0], ids)
+
+
+def test_a_mask_beside_its_file_marks_holes(tmp_path):
+    known = np.pad(np.ones((10, 12), bool), 6)
+    path = write_map(tmp_path / "a.tif", np.ones(known.shape, np.uint8))
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False), rasterio.open(path, "r+") as dataset:
+        dataset.write_mask(known)
+    assert np.array_equal(Scene.rgb(path).holes(), ~known)
+
+
+def test_a_volume_with_its_labels_and_a_label_of_other_ground_are_refused(tmp_path):
+    ids = np.pad(np.ones((10, 12), np.uint8), 6)
+    pages(tmp_path / "stack.tif", np.dstack([ids] * 6), metadata=None)
+    with pytest.raises(UserError, match="is a stack"):
+        read_support(Pairs([tmp_path / "stack.tif"], [tmp_path / "stack.tif"]), None, None)
+    image = write_map(tmp_path / "a.tif", ids)
+    finer = write_map(tmp_path / "b.tif", ids.repeat(2, 0).repeat(2, 1), pixel=0.25)
+    assert len(read_support(Pairs([image], [finer]), None, None)) == 1
+    with pytest.raises(UserError, match="other ground"):
+        read_support(Pairs([image], [write_map(tmp_path / "c.tif", ids, pixel=0.25)]), None, None)

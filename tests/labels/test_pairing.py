@@ -34,6 +34,10 @@ TREES = {  # an image, its label, and other files
     "a folder for each part": ["tile {}/images/a.jpg", "tile {}/masks/a.png"],
     "photographs beside masks": ["{}.jpg", "{}.png"],
     "flat labels": ["images/day{}/x{}.png", "labels/x{}.png"],
+    "unlabelled namesakes": ["images/day2/img_{}.png", "labels/day2/mask_{}.png", "images/img_{}.png"],
+    "an unlabelled part": ["one/images/{}.png", "one/masks/{}.png", "two/images/{}.png"],
+    "another kind of image": ["images/cat_{}.png", "labels/mask_cat_{}.png", "images/dog_{}.png"],
+    "arrays beside images": ["images/{}.jpg", "labels/{}.png", "images/{}.npy"],
     "two plain folders": ["input/{}.png", "target/{}.png"],
 }
 
@@ -67,7 +71,13 @@ def test_any_fixed_words_around_any_ids_with_some_labels_missing(seed, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "patterns", [["images/{}.png", "labels/9{}.png"], ["images/day1_{}.png", "labels/day2_{}.png"], ["{}.png"]]
+    "patterns",
+    [
+        ["images/{}.png", "labels/9{}.png"],
+        ["images/day1_{}.png", "labels/day2_{}.png"],
+        ["images/train/{}.png", "labels/val/{}.png"],
+        ["{}.png"],
+    ],
 )
 def test_other_samples_do_not_pair_and_the_message_shows_what_is_there(patterns, tmp_path):
     files = touch(tmp_path, patterns, range(1, 9))

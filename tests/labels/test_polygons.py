@@ -135,7 +135,7 @@ def test_what_is_left_out_of_a_coco_file_is_said(tmp_path):
         word in said for word in ("annotation 11", "annotation 12", "annotation 13", "b.jpg", "c.jpg", "--empty")
     )
     declared = read_support(gather_pairs(tmp_path, None, None, empty=True), None, None)
-    assert len(declared) == 3 and not declared.stored(1).any() and declared.stored(2).shape == (60, 80, 1)
+    assert len(declared) == 2 and not declared.stored(1).any()  # c.jpg is not in the export at all
 
 
 def test_names_that_differ_in_case_or_unicode_form_are_one_class(tmp_path):
@@ -182,3 +182,19 @@ def test_geojson_lands_on_each_image_that_it_touches(crs, tmp_path):
     assert support.encoding.names == ["background", "roof"] and [image.name for image in pairs.blank] == ["2.tif"]
     assert np.array_equal(support.stored(0)[..., 0], roof)
     assert np.array_equal(support.stored(1)[:, :60, 0], roof[:, 20:])
+
+
+def test_geojson_layers_are_classes_and_pixel_shapes_are_not_drawn_on_every_image(tmp_path):
+    def layer(ring):
+        return json.dumps({"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}})
+
+    write_map(tmp_path / "images/tile_2.tif", np.zeros((60, 80), np.uint8))
+    for name, east in (("water", 500_000), ("forest", 500_020)):
+        (tmp_path / f"{name}.geojson").write_text(
+            layer(np.add(np.multiply(CORNERS, (0.1, -0.1)), (east, 5e6)).tolist())
+        )
+    assert read_support(find_pairs(tmp_path), None, None).encoding.names == ["background", "forest", "water"]
+    (tmp_path / "slides").mkdir()
+    with pytest.raises(UserError, match="matching name"):
+        read(tmp_path / "slides", {"annotations.geojson": layer(CORNERS)}, ["a.jpg", "b.jpg"])
+    assert np.array_equal(read(tmp_path / "slides", {"a.geojson": layer(CORNERS)}, []).stored(0)[..., 0], BOX)

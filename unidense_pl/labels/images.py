@@ -39,8 +39,10 @@ def open_image(picture: Picture) -> Raster:
     channels = raster.pixels.shape[2]
     if channels > MAX_BANDS:
         raise UserError(f"{raster.name} has {channels} bands or planes, and the limit is {MAX_BANDS}.")
-    is_rgba_array = raster.name == "an array" and channels == 4 and raster.pixels.dtype == np.uint8
-    return replace(raster, alpha=True) if is_rgba_array and not raster.alpha else raster
+    if raster.name != "an array" or channels != 4:
+        return raster
+    is_rgba = raster.pixels.dtype == np.uint8 or raster.array[..., 3].max() == opaque(raster)
+    return replace(raster, alpha=bool(is_rgba))
 
 
 def band_count(raster: Raster) -> int:
@@ -56,13 +58,23 @@ def shown(raster: Raster) -> Array:
         return palette_table(raster.palette)[pixels[..., 0]]
     if pixels.dtype == bool:
         return pixels * np.uint8(255)
+    if raster.bits < 8:
+        pixels = pixels * np.uint8(255 // (2**raster.bits - 1))
     return 255 - pixels if raster.inverted else pixels
+
+
+def gaps_in(plane: Array, nodata: float | None) -> Array | None:
+    """Where single bands have no data. In 8 bits, the nodata value is also an ordinary one for a single band."""
+    gaps = ~(abs(plane) < np.float32(HUGE)) if plane.dtype.kind == "f" else None
+    if nodata is None or not abs(nodata) < HUGE or plane.dtype == np.uint8:
+        return gaps
+    return plane == nodata if gaps is None else gaps | (plane == nodata)
 
 
 def opaque(raster: Raster) -> float:
     """The value of full opacity."""
     dtype = raster.pixels.dtype
-    return float(np.iinfo(dtype).max) if dtype.kind in "iu" else 1.0
+    return {"uint16": 65535.0}.get(dtype.name, 255.0 if dtype.kind in "iu" else 1.0)
 
 
 def can_have_holes(raster: Raster) -> bool:
@@ -104,10 +116,10 @@ def exposure(raster: Raster) -> Exposure:
         pixels = np.dstack([np.broadcast_to(pixels, (*thinned.size, band_count(raster))), thinned.array[..., -1]])
     rows = pixels.reshape(-1, pixels.shape[2]) if holes is None else pixels[~holes]
     every = math.ceil(len(rows) / SAMPLE_PIXELS) | 1  # odd, so as not to keep to a few columns
-    sample = rows[::every].astype(np.float64)
-    sample = sample[(abs(sample) < HUGE).all(1)]
-    if not len(sample):
-        sample = np.zeros((1, pixels.shape[2]))
+    rows = rows[::every] if len(rows) else np.zeros((1, pixels.shape[2]), pixels.dtype)
+    sample = rows.astype(np.float64)
+    if (gaps := gaps_in(rows, raster.nodata)) is not None and gaps.any():
+        sample = np.where(gaps, np.ma.median(np.ma.array(sample, mask=gaps), 0).filled(0), sample)
     if sample.shape[1] == 1:
         sample = sample.repeat(3, 1)
     bands = band_count(raster)

@@ -7,11 +7,11 @@ import numpy as np
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.rasters.formats import open_raster
-from unidense_pl.labels.rasters.raster import Array, Picture, Raster, too_large
+from unidense_pl.labels.rasters.raster import Array, Picture, Place, Raster, too_large
 
 FAINTEST_PAINT = 48  # of 255; anything fainter is the fringe of a brush
 NOTABLE_SHARE = 1e-3  # of a label's pixels
-INVERTING_LUT = np.arange(255, -1, -1).repeat(3).tolist()
+LUT_STEP = 40  # the most by which a colour changes from one entry of a viewer's LUT to the next
 
 
 class Label(NamedTuple):
@@ -22,6 +22,8 @@ class Label(NamedTuple):
     names: dict[int, str] | None = None  # of the ids, if they were drawn from a labelling tool's shapes
     keyed: bool = False  # whether transparent pixels among its colours were made black
     nodata: float | None = None  # as its file declares it
+    place: Place | None = None
+    paged: bool = False
 
 
 def palette_table(palette: Sequence[int] | None) -> Array:
@@ -44,12 +46,23 @@ def read_label(picture: Picture) -> Label:
             pixels = colours
         elif pixels.dtype == np.uint8:
             return _from_transparency(raster, np.broadcast_to(colours, (*raster.size, 3)), alpha)
-    palette = None if raster.palette == INVERTING_LUT else raster.palette
+    palette = None if _is_lut(raster.palette) else raster.palette
     if raster.mask is not None and not (known := raster.mask[slice(None), slice(None)]).all():
         if palette is not None or (pixels.dtype == np.uint8 and pixels.shape[2] == 3):
             raise UserError(f"{raster.name} has colours and a mask of missing data. Give what is missing a colour.")
         pixels = np.where(known, pixels.astype(np.float32), np.nan)
-    return Label(raster.name, pixels, palette, raster.lossy, nodata=raster.nodata)
+    return Label(
+        raster.name, pixels, palette, raster.lossy, nodata=raster.nodata, place=raster.place, paged=raster.paged
+    )
+
+
+def _is_lut(palette: list[int] | None) -> bool:
+    """A smooth ramp of colours is a way to show numbers. A palette of classes jumps."""
+    if palette is None:
+        return False
+    colours = palette_table(palette).astype(int)
+    steps = abs(np.diff(colours, axis=0)).max(1)
+    return bool(steps.max() <= LUT_STEP and (steps > 0).mean() > 0.75)
 
 
 def _from_transparency(raster: Raster, colours: Array, alpha: Array) -> Label:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.rasters.formats import SUFFIXES
+from unidense_pl.labels.rasters.formats import SUFFIXES, USUAL_SUFFIXES
 
 LITTER = "thumbs.db", "desktop.ini"
 MOST_SHOWN = 6  # folders in a message
@@ -55,16 +55,24 @@ def list_images(images: Path) -> tuple[list[Path], list[Path]]:
     if not images.is_dir():
         return [images], []
     files = list_files(images, None)
-    found = [path for path in files if path.suffix.lower() in SUFFIXES]
+    usual = {path.with_suffix("") for path in files if path.suffix.lower() in USUAL_SUFFIXES}
+
+    def is_image(path: Path) -> bool:
+        """Arrays among ordinary images are usually labels or results, and a namesake is a copy."""
+        suffix = path.suffix.lower()
+        beside_usual = bool(usual) if suffix == ".npy" else path.with_suffix("") in usual
+        return suffix in USUAL_SUFFIXES or (suffix in SUFFIXES and not beside_usual)
+
+    found = list(filter(is_image, files))
     if not found:
         raise UserError(f"{images} has no images ({', '.join(sorted(SUFFIXES))}).{overview(images)}")
-    return found, [path for path in files if path.suffix.lower() not in SUFFIXES]
+    return found, [path for path in files if not is_image(path)]
 
 
 def other_files(files: Sequence[Path]) -> str:
     kinds = Counter(file.suffix.lower() or "no ending" for file in files)
     listed = ", ".join(f"{count} {suffix}" for suffix, count in kinds.most_common(MOST_SHOWN))
-    return f"Left out {len(files)} files that are not images of a known format ({listed}), such as {files[0]}."
+    return f"Left out {len(files)} files that are not taken for images ({listed}), such as {files[0]}."
 
 
 def overview(*places: Path) -> str:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from unidense_pl.errors import UserError
 from unidense_pl.labels.annotations.drawing import Drawing
 from unidense_pl.labels.naming import Names, Pairing, infer_pairings
+from unidense_pl.labels.rasters.formats import USUAL_SUFFIXES
 from unidense_pl.labels.rasters.raster import Picture
 
 ROLE = re.compile(
@@ -46,9 +47,9 @@ def _listed(files: Sequence[object]) -> str:
     return ", ".join(map(str, files[:MOST_LISTED])) + (f", and {unlisted} more" if unlisted > 0 else "")
 
 
-def pair_in_one_folder(names: Names, base: Path) -> Pairs | None:
+def pair_in_one_folder(names: Names, place: Path) -> Pairs | None:
     """By a word in the labels' names; or else the photographs are the images."""
-    pairing = _only(infer_pairings(names, names), (base, base))
+    pairing = _only(infer_pairings(names, names), (place, place))
     if not pairing:
         photographs = {file: name for file, name in names.items() if file.suffix.lower() in PHOTOGRAPHS}
         others = {file: name for file, name in names.items() if file not in photographs}
@@ -56,16 +57,17 @@ def pair_in_one_folder(names: Names, base: Path) -> Pairs | None:
     return _pairs(pairing, names, inferred=True)
 
 
-def pair(images: Names, labels: Names, bases: tuple[Path, Path] | None) -> Pairs | None:
-    """`bases` are the folders of the images and the labels, or None if the labels are drawings."""
-    rules: list[Callable[[str], str]] = [str, _without_role]
-    if bases is None:  # a COCO file may name other folders
+def pair_by_name(images: Names, labels: Names, any_folder: bool = False) -> Pairs | None:
+    """Equal names first, then names that differ by an ending such as _mask, or by leading zeros."""
+    rules: list[Callable[[str], str]] = [str, _without_role, _without_zeros]
+    if any_folder:
         rules.append(_without_folders)
-    pairing = _by_rules(images, labels, rules)
-    inferred = not pairing
-    if inferred:
-        pairing = _only(infer_pairings(images, labels), bases)
-    return _pairs(pairing, [*images, *labels], inferred)
+    return _pairs(_by_rules(images, labels, rules), [*images, *labels], inferred=False)
+
+
+def pair_by_inference(images: Names, labels: Names, places: tuple[Path, Path] | None = None) -> Pairs | None:
+    """`places` are where the images and the labels are, if the labels are files."""
+    return _pairs(_only(infer_pairings(images, labels), places), [*images, *labels], inferred=True)
 
 
 def _pairs(pairing: Pairing, everything: Collection[Any], inferred: bool) -> Pairs | None:
@@ -78,21 +80,22 @@ def _pairs(pairing: Pairing, everything: Collection[Any], inferred: bool) -> Pai
     return Pairs(images, [pairing[image] for image in images], unpaired, remarks)
 
 
-def _only(pairings: list[Pairing], bases: tuple[Path, Path] | None) -> Pairing:
-    if len(pairings) < 2 or bases is None:
+def _only(pairings: list[Pairing], places: tuple[Path, Path] | None) -> Pairing:
+    if len(pairings) < 2 or places is None:
         return pairings[0] if len(pairings) == 1 else {}
     lines = [
-        f"\n  --images {_pattern(bases[0], list(pairing))} --labels {_pattern(bases[1], list(pairing.values()))}"
+        f"\n  --images {_pattern(places[0], list(pairing))} --labels {_pattern(places[1], list(pairing.values()))}"
         for pairing in pairings[:4]
     ]
     raise UserError(f"the files' names pair in several ways. Choose one:{''.join(lines)}")
 
 
-def _pattern(base: Path, files: list[Path]) -> str:
+def _pattern(place: Path, files: list[Path]) -> str:
     """One that matches these files, by how their names start and end."""
     start = _common_start([file.name for file in files])
     end = _common_start([file.name[len(start) :][::-1] for file in files])[::-1]
-    return shlex.quote(str(base / "**" / f"{glob.escape(start)}*{glob.escape(end)}"))
+    folder = place.parent if "*" in place.name else place
+    return shlex.quote(str(folder / "**" / f"{glob.escape(start)}*{glob.escape(end)}"))
 
 
 def _common_start(texts: list[str]) -> str:
@@ -101,7 +104,6 @@ def _common_start(texts: list[str]) -> str:
 
 
 def _by_rules(images: Names, labels: Names, rules: Sequence[Callable[[str], str]]) -> Pairing:
-    """Equal names first, then names that differ by an ending such as _mask."""
     left_images = dict(images)
     left_labels = dict(labels)
     pairing = {}
@@ -109,6 +111,9 @@ def _by_rules(images: Names, labels: Names, rules: Sequence[Callable[[str], str]
         by_image = _by_name(left_images, rule)
         by_label = _by_name(left_labels, rule)
         for name in sorted(by_image.keys() & by_label.keys()):
+            by_image[name] = [file for file in by_image[name] if file.suffix.lower() in USUAL_SUFFIXES] or by_image[
+                name
+            ]
             for rivals in (by_image[name], by_label[name]):
                 if len(rivals) > 1:
                     raise UserError(f"{rivals[0]} and {rivals[1]} would both pair as {name!r}. Rename or remove one.")
@@ -121,6 +126,10 @@ def _by_rules(images: Names, labels: Names, rules: Sequence[Callable[[str], str]
 
 def _without_role(name: str) -> str:
     return ROLE.sub("", name).casefold()
+
+
+def _without_zeros(name: str) -> str:
+    return re.sub(r"(?<!\d)0+(?=\d)", "", _without_role(name))
 
 
 def _without_folders(name: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 Words = tuple[str, ...]
 Names = Mapping[Any, PurePath]  # of files or drawings, from their folder
+Split = dict[Any, tuple[Words, Words]]  # each one's folders, and the words of its stem
 Family = dict[tuple[Words, Words], list[Any]]  # the files with the same fixed words, by their folders and ids
 Pairing = dict[Any, Any]  # from images to labels
 
@@ -33,29 +34,38 @@ def label_rank(words: Iterable[str]) -> tuple[int, ...]:
 
 def infer_pairings(images: Names, labels: Names) -> list[Pairing]:
     """The likeliest ways to pair them. If both are the same files, a word has to say which are the labels."""
-    for by_folder in (True, False):
-        ours, theirs = (_split(names, by_folder) for names in (images, labels))
-        if images is not labels:
-            pairing = _matches(_without_fixed_words(ours), _without_fixed_words(theirs))
-            if 2 * len(pairing) >= len(labels):
-                return [pairing]
-        if pairings := _by_affixes(ours, theirs, one_folder=images is labels):
-            return pairings
-    return []
+    ours = _split(images)
+    theirs = _split(labels)
+    pairings = _infer(ours, theirs, one_folder=images is labels)
+    flat = [not any(folders for folders, _ in names.values()) for names in (ours, theirs)]
+    if pairings or flat[0] == flat[1]:
+        return pairings
+    # Only one side has subfolders, so they cannot be part of an id.
+    ours, theirs = ({item: ((), words) for item, (_, words) in names.items()} for names in (ours, theirs))
+    return _infer(ours, theirs, one_folder=False)
 
 
-def _split(names: Names, by_folder: bool) -> dict[Any, tuple[Words, Words]]:
-    """Each one's folders, but for those that all are in, and the words of its stem."""
+def _infer(images: Split, labels: Split, one_folder: bool) -> list[Pairing]:
+    if not one_folder:
+        pairing = _matches(_without_fixed_words(images), _without_fixed_words(labels))
+        if 2 * len(pairing) >= len(labels):
+            return [pairing]
+    return _by_affixes(images, labels, one_folder)
+
+
+def _split(names: Names) -> Split:
+    """A folder that all are in is left out if its name says "images" or "labels"."""
     folders = [set(name.parent.parts) for name in names.values()]
     shared = set.intersection(*folders) if folders else set()
+    roles = {part for part in shared if IMAGE_WORD.search(part.lower()) or any(label_rank(words_of(part)))}
 
     def own_folders(name: PurePath) -> Words:
-        return tuple(part for part in name.parent.parts if by_folder and part not in shared)
+        return tuple(part for part in name.parent.parts if part not in roles)
 
     return {item: (own_folders(name), words_of(name.stem)) for item, name in names.items()}
 
 
-def _without_fixed_words(names: dict[Any, tuple[Words, Words]]) -> Family:
+def _without_fixed_words(names: Split) -> Family:
     everywhere = set.intersection(*(set(words) for _, words in names.values())) if names else set()
     family: Family = defaultdict(list)
     for item, (folders, words) in names.items():
@@ -72,7 +82,7 @@ def _matches(images: Family, labels: Family) -> Pairing:
     return {images[key][0]: labels[key][0] for key in shared}
 
 
-def _families(names: dict[Any, tuple[Words, Words]]) -> dict[tuple[Words, Words], Family]:
+def _families(names: Split) -> dict[tuple[Words, Words], Family]:
     """For each common start and ending of the stems."""
     least = LEAST_FAMILY * len(names)
     starts = Counter(words[:end] for _, words in names.values() for end in range(len(words)))
@@ -88,9 +98,7 @@ def _families(names: dict[Any, tuple[Words, Words]]) -> dict[tuple[Words, Words]
     return {affixes: family for affixes, family in families.items() if len(family) >= least_ids or len(names) <= 5}
 
 
-def _by_affixes(
-    images: dict[Any, tuple[Words, Words]], labels: dict[Any, tuple[Words, Words]], one_folder: bool
-) -> list[Pairing]:
+def _by_affixes(images: Split, labels: Split, one_folder: bool) -> list[Pairing]:
     candidates = []
     for (image_affixes, ours), (label_affixes, theirs) in product(_families(images).items(), _families(labels).items()):
         image_words = Counter(sum(image_affixes, ()))
@@ -108,8 +116,11 @@ def _by_affixes(
             plain_image = not only_image or any(map(IMAGE_WORD.search, only_image))
             candidates.append((sounds, plain_image, pairing))
     most = max((len(pairing) for *_, pairing in candidates), default=0)
+    # A rule that drops no other word from the images' names is likelier than one that pairs more.
     ranked = [
-        ((sounds, plain, len(pairing)), pairing) for sounds, plain, pairing in candidates if 2 * len(pairing) > most
+        ((sounds, plain, len(pairing)), pairing)
+        for sounds, plain, pairing in candidates
+        if 2 * len(pairing) > most or (plain and len(pairing) > 1)
     ]
     best = max((rank for rank, _ in ranked), default=None)
     distinct = {frozenset(pairing.items()): pairing for rank, pairing in ranked if rank == best}

@@ -8,10 +8,12 @@ from typing import Any
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.annotations import formats
-from unidense_pl.labels.annotations.drawing import Drawing
+from unidense_pl.labels.annotations.coco import CocoDrawing
+from unidense_pl.labels.annotations.drawing import Drawing, counted
 from unidense_pl.labels.annotations.geojson import GeoDrawing
+from unidense_pl.labels.annotations.yolo import YoloDrawing
 from unidense_pl.labels.listing import base_of, files_at, list_files, overview, subfolders
-from unidense_pl.labels.matching import Pairs, pair, pair_in_one_folder
+from unidense_pl.labels.matching import Pairs, pair_by_inference, pair_by_name, pair_in_one_folder
 from unidense_pl.labels.naming import IMAGE_WORD, Names, label_rank, words_of
 from unidense_pl.labels.rasters.formats import SUFFIXES, open_raster
 from unidense_pl.labels.rasters.raster import Picture
@@ -39,13 +41,16 @@ def settle_blanks(pairs: Pairs, empty: bool) -> Pairs:
     if not isinstance(first, Drawing):
         return pairs
     drawings: dict[Any, Any] = dict(zip(pairs.images, pairs.labels, strict=True))
-    if empty:
-        for image in (file for file in pairs.unpaired if isinstance(file, Path)):
-            blank = replace(first, image=PurePosixPath(image.name), shapes=[])
-            drawings[image] = blank.on(open_raster(image))
-        unpaired = [file for file in pairs.unpaired if file not in drawings]
+    if empty and not isinstance(first, YoloDrawing):
+        return pairs
+    if empty:  # YOLO has no file for such an image
+        fileless = [file for file in pairs.unpaired if isinstance(file, Path)]
+        for image in fileless:
+            drawings[image] = replace(first, image=PurePosixPath(image.name), shapes=[]).on(open_raster(image))
         images = sorted(drawings)
-        return pairs._replace(images=images, labels=[drawings[image] for image in images], unpaired=unpaired)
+        unpaired = [file for file in pairs.unpaired if file not in drawings]
+        remarks = [*pairs.remarks, *counted(fileless, "Images with no label file, taken for background")]
+        return Pairs(images, [drawings[image] for image in images], unpaired, remarks)
     drawn = {image: drawing for image, drawing in drawings.items() if drawing.shapes}
     if not drawn:
         raise UserError(f"no image has an annotation in {first.file}. Check that these are the labels of these images.")
@@ -83,15 +88,18 @@ def _image_place(support: Path) -> Path:
     usual = support / "images"
     if usual.is_dir():
         return usual
-    if any(file.suffix.lower() in SUFFIXES | {".json"} for file in support.glob("[!.]*")):
-        folders = [folder for folder in subfolders(support) if IMAGE_WORD.search(folder.name.lower())]
-        return folders[0] if len(folders) == 1 and not any(label_rank(words_of(folders[0].name))) else support
+    at_top = [file.suffix.lower() for file in support.glob("[!.]*")]
+    pictures = sum(suffix in SUFFIXES for suffix in at_top)
+    if pictures > 1 or (pictures and {".json", ".geojson"} & set(at_top)):
+        return support
     if any(support.glob("*/images")):
         return support / "*" / "images"
     unlabelled = [folder for folder in subfolders(support) if not any(label_rank(words_of(folder.name)))]
     named = [folder for folder in unlabelled if IMAGE_WORD.search(folder.name.lower())]
     folders = [folder for folder in named or unlabelled if list_files(folder)]
-    return folders[0] if len(folders) == 1 else usual
+    if len(folders) == 1 and (named or not pictures):
+        return folders[0]
+    return support if pictures or ".json" in at_top else usual
 
 
 def _search(names: Names, support: Path, images: Path) -> Pairs | None:
@@ -124,18 +132,25 @@ def _pair_with(names: Names, images: Path, labels: Path) -> Pairs | None:
     files = [] if among_images else files_at(labels)
     if not files:
         pairs = _pair_with_drawings(names, files_at(labels, formats.SUFFIXES), base)
-        return pairs or (pair_in_one_folder(names, base) if among_images else None)
+        return pairs or (pair_in_one_folder(names, images) if among_images else None)
     label_names = {file: file.relative_to(base) for file in files}
     image_names = {file: name for file, name in names.items() if file not in label_names}
-    return pair(image_names, label_names, (base_of(images), base))
+    return pair_by_name(image_names, label_names) or pair_by_inference(image_names, label_names, (images, labels))
 
 
 def _pair_with_drawings(names: Names, files: Sequence[Path], base: Path) -> Pairs | None:
     drawings, remarks = formats.read_drawings(files, base)
     if not drawings:
         return None
-    pairs = pair(names, {drawing: drawing.image for drawing in drawings}, None)
-    if pairs is None and len(drawings) == 1 and isinstance(drawings[0], GeoDrawing):  # one map for all images
+    first = drawings[0]
+    labels = {drawing: drawing.image for drawing in drawings}
+    pairs = pair_by_name(names, labels, any_folder=not isinstance(first, YoloDrawing))
+    is_map = isinstance(first, GeoDrawing) and open_raster(next(iter(names))).place is not None
+    # COCO names its images itself, and a single map is not one image's for sharing a number with it.
+    if pairs is None and not isinstance(first, CocoDrawing) and not (is_map and len(drawings) == 1):
+        pairs = pair_by_inference(names, labels)
+    if pairs is None and isinstance(first, GeoDrawing) and (is_map or len(names) == 1):
+        drawings, remarks = formats.read_drawings(files, base, layers=True)
         pairs = Pairs(list(names), [drawings[0]] * len(names))
     if pairs is None:
         return None

@@ -14,12 +14,12 @@ from unidense_pl.labels.images import (
     band_count,
     can_have_holes,
     exposure,
+    gaps_in,
     holes_of,
     open_image,
     shown,
     translucent_share,
 )
-from unidense_pl.labels.mask_classes import HUGE
 from unidense_pl.labels.rasters.raster import Array, Picture, Raster, Size, Window, too_large
 
 
@@ -33,11 +33,11 @@ class Scene:
 
     @classmethod
     def open(cls, picture: "Picture | Scene", bands: Bands, checked: bool = True) -> "Scene":
-        """If `checked`, an image that is too bright or dark for these levels is refused."""
+        """If `checked`, an image with other bands, or too bright or dark for these levels, is refused."""
         if isinstance(picture, Scene):
             return picture
         raster = open_image(picture)
-        remarks = _check_bands(raster, bands)
+        remarks = _check_bands(raster, bands) if checked else ()
         if bands.dtype == "uint8" and (raster.pixels.dtype == np.uint8 or raster.palette is not None):
             return cls(raster, bands, 1.0, remarks)
         seen = exposure(raster)
@@ -97,7 +97,7 @@ class Scene:
         holes = self.holes()
 
         def resized(plane: Array) -> Tensor:
-            return F.interpolate(_floats(plane, holes), filled, mode="bilinear", antialias=True)
+            return F.interpolate(_floats(plane, holes, self.raster.nodata), filled, mode="bilinear", antialias=True)
 
         pixels = shown(self.raster)
         if self.bands.partial:
@@ -120,11 +120,10 @@ class Scene:
         return image[..., rows, :][..., columns]
 
 
-def _floats(plane: Array, holes: Array | None) -> Tensor:
+def _floats(plane: Array, holes: Array | None, nodata: float | None) -> Tensor:
     """[1, 1, height, width], with holes at the mean of the rest, where they disturb their surroundings least."""
-    if plane.dtype.kind == "f":
-        unknown = ~(abs(plane) < np.float32(HUGE))
-        holes = unknown if holes is None else holes | unknown
+    if (gaps := gaps_in(plane, nodata)) is not None:
+        holes = gaps if holes is None else holes | gaps
     if holes is not None and holes.any():
         mean = 0.0 if holes.all() else plane.mean(where=~holes, dtype=np.float64)
         plane = np.where(holes, np.float32(mean), plane)
@@ -136,9 +135,11 @@ def _check_bands(raster: Raster, bands: Bands) -> tuple[str, ...]:
     count = band_count(raster)
     if count == bands.count:
         return ("alpha channel left out",) if translucent_share(raster) else ()
-    if count + 1 == bands.count and (raster.alpha or bands.alpha):
+    if count + 1 == bands.count and translucent_share(raster):
         return ()
+    if count + 1 == bands.count and bands.alpha and raster.place is None:  # on a map, that "alpha" was a real band
+        return () if raster.alpha else ("has no alpha or fourth band as the support images do, so taken for opaque",)
     if bands.partial:
         return (f"only the first of {count} bands read, as in the support images; adapt again to use all",)
     wanted = "grey or RGB" if bands.count == 3 else f"{bands.count} bands"
-    raise UserError(f"{raster.name} has {raster.pixels.shape[2]} band(s), and this task reads {wanted}.")
+    raise UserError(f"{raster.name} has {raster.pixels.shape[2] - raster.alpha} band(s), and this task reads {wanted}.")

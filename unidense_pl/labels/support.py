@@ -44,7 +44,7 @@ class Support:
     patchy: bool  # whether some image lacks data in places
     unlabelled: float
     zeros: float  # the share of values that are 0, unless the user has said what that means
-    remark: str = ""  # on the labels' nodata value
+    remark: str = ""  # on the labels' nodata value and the images' depths
     layouts: Sequence[Layout] = ()  # of the images as they were read, before any `take`
 
     def __len__(self) -> int:

@@ -9,15 +9,15 @@ import numpy as np
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.annotations.drawing import Drawing
-from unidense_pl.labels.bands import Bands
+from unidense_pl.labels.bands import DARKER, Bands
 from unidense_pl.labels.encodings import show
-from unidense_pl.labels.images import exposure, open_image
+from unidense_pl.labels.images import Exposure, exposure, open_image
 from unidense_pl.labels.inference import MAX_CLASSES, NO_MARKER, ignoring, understand
 from unidense_pl.labels.label import Label
 from unidense_pl.labels.mask_classes import HUGE, Code, distinct, known_pixels
 from unidense_pl.labels.matching import Pairs
 from unidense_pl.labels.rasters.formats import open_raster
-from unidense_pl.labels.rasters.raster import MAX_BYTES, Picture, Piece, Raster, Size, name_of
+from unidense_pl.labels.rasters.raster import MAX_BYTES, Picture, Piece, Raster, Size, is_a_stack, name_of
 from unidense_pl.labels.storage import Form
 from unidense_pl.labels.support import LabelSource, Layout, Support, load_label
 
@@ -37,6 +37,9 @@ def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None, band
     for image, source, raster, pieces in _whole_or_in_pieces(pairs):
         label = load_label(source)
         check_shapes(image, raster.size, label.name, label.pixels.shape)
+        _check_same_place(raster, label)
+        if raster.paged and label.paged and raster.pixels.shape[2] == label.pixels.shape[2] > 1:
+            raise is_a_stack(raster.name)
         images.append(image)
         labels.append(source)
         samples.append(_sample(label, min(SAMPLE_PIXELS, ALL_SAMPLE_PIXELS // (pieces * len(pairs.images)))))
@@ -64,7 +67,7 @@ def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None, band
         patchy=any(seen.holed for seen in exposures),
         unlabelled=float(np.mean([np.isnan(encoding.encode(pixels, ignored)).mean() for pixels in thinned])),
         zeros=float(np.mean([1 - pixels.any(2).mean() for pixels in thinned])) if asked else 0,
-        remark=remark,
+        remark=remark + _odd_depth(exposures),
         layouts=layouts,
     )
 
@@ -123,6 +126,32 @@ def check_shapes(image: Picture, shape: Sequence[int], label: str, label_shape: 
             f"{name_of(image)} is {shape[1]} x {shape[0]} and its label {label} is "
             f"{width} x {height}. Give both the same shape and orientation."
         )
+
+
+def _check_same_place(image: Raster, label: Label) -> None:
+    if image.place is None or label.place is None or None in (image.place.transform, label.place.transform):
+        return
+    corners = np.array([[0, 1, 0], [0, 0, 1]])
+    height, width, _ = label.pixels.shape
+    on_ground = label.place.transform @ tuple(corners * [[width], [height]])
+    in_image = np.array(~image.place.transform @ on_ground)
+    slack = 2 * max(1, image.size[0] / height)  # in the image's pixels
+    if abs(in_image - corners * [[image.size[1]], [image.size[0]]]).max() > slack:
+        raise UserError(
+            f"{label.name} covers other ground than {image.name}. Put it on the image's grid, as gdalwarp does; or if "
+            "their pixels do match, save it without a place."
+        )
+
+
+def _odd_depth(exposures: Sequence[Exposure]) -> str:
+    """A remark on an image that is far darker throughout than another of its type."""
+    for dtype in sorted({seen.dtype for seen in exposures} - {"uint8"}):
+        alike = sorted((seen for seen in exposures if seen.dtype == dtype), key=lambda seen: seen.tones[1])
+        darkest = alike[0]
+        brightest = alike[-1]
+        if darkest.tones[1] > 0 and (2 * DARKER * darkest.tones <= brightest.tones).all():
+            return f" {darkest.name} is far darker than {brightest.name}; check that they have the same bit depth."
+    return ""
 
 
 def _sample(label: Label, most: int) -> Label:

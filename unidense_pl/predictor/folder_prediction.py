@@ -37,15 +37,15 @@ def predict_folder(
         predictor.check_has_classes()
     folder = OutputFolder(images, out, predictor.identity, predictor.encoding.suffix, probabilities)
     failures: list[str] = []
+    refused: set[Path] = set()
 
     def begin(source: Path) -> Prediction:
         folder.check_untouched(source)
         folder.make_way(source)
-        try:
-            return predictor.begin(source, scale)
-        except UserError:
-            folder.remove_outdated(source, [], unchanged=True)
-            raise
+        refused.add(source)
+        prediction = predictor.begin(source, scale)
+        refused.remove(source)
+        return prediction
 
     def write(job: tuple[Path, Prediction]) -> None:
         try:
@@ -65,7 +65,11 @@ def predict_folder(
 
     for _ in background_map(write, whole_images()):
         pass
-    return Outcome(len(folder.targets) - len(failures), [*folder.skipped, *folder.remarks.lines()], failures)
+    count = len(folder.targets) - len(failures)
+    if count:  # the folder is this task's now, so another's results for the refused images would pass for its own
+        for source in sorted(refused):
+            folder.remove_outdated(source, [], unchanged=True)
+    return Outcome(count, [*folder.skipped, *folder.remarks.lines()], failures)
 
 
 def readable(read: Callable[[Path], Read], sources: Sequence[Path], failures: list[str]) -> Iterator[tuple[Path, Read]]:

@@ -123,7 +123,7 @@ def label_file(path: Path, image: Raster, encoding: Encoding, task: str, nodata:
         if encoding.palette:
             dataset.write_colormap(1, dict(enumerate(palette_table(encoding.palette).tolist())))
         yield write
-        if nodata() or image.nodata is not None:
+        if nodata():
             dataset.nodata = encoding.nodata
 
 

@@ -81,7 +81,7 @@ class Prediction:
 
     @cached_property
     def _is_patchy(self) -> bool:
-        return self.scene.thinned().holes() is not None
+        return self.scene.may_have_holes and (self.scene.raster.is_large or self.scene.holes() is not None)
 
     def _tile(self, window: Window) -> Tensor:
         tile = self.scene.crop(window, self.view)

@@ -24,14 +24,11 @@ class Scale:
     shorter: tuple[int, int]  # the least and the most of the support images' shorter sides
     longer: tuple[int, int]
     pixel_size: tuple[float, float] | None = None  # in metres, if all their files gave one
+    tiled: bool = False  # whether all images had pixels of one size and were cut into views, or each was resized to one
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Scale":
-        return cls(**{key: value and tuple(value) for key, value in record.items()})
-
-    @property
-    def tiled(self) -> bool:
-        return self.view != self.image
+        return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in record.items()})
 
     def is_like(self, size: Size) -> bool:
         ranges = zip(sorted(size), (self.shorter, self.longer), strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding
 from unidense_pl.labels.label import Label
-from unidense_pl.labels.rasters.raster import Array, Picture, Piece, Size, Window
+from unidense_pl.labels.rasters.raster import Array, Picture, Piece, Size, Window, name_of
 from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.support import LabelSource, Layout, Support, load_label
 from unidense_pl.labels.survey import typical_size
@@ -22,6 +22,7 @@ TOKENS = 64  # across a view. The labels' thin structures should fill one
 CALIBRATED_SIDES = 448, 1792
 OTHER_SIDES = 896, 4096
 WORTH_CUTTING = 2  # an image is cut if it is over this many views wide
+OUTLYING = 3  # times the typical side, either way
 LEAST_TILES = 40  # are learned from, if there are that many
 MOST_TILES = 200
 SURVEY_PIXELS = 2**22  # of a label, to choose its tiles by
@@ -39,8 +40,13 @@ def learned_scale(support: Support, tile: int | None) -> Scale:
     image = typical_size(sizes)
     side = _useful_side(support, image, pixel_size is not None) if tile is None else tile
     view = (min(side, image[0]), min(side, image[1])) if side else image
-    shorter, longer = zip(*(sorted(layout.size) for layout in support.layouts), strict=True)
-    return Scale(image, view, (min(shorter), max(shorter)), (min(longer), max(longer)), pixel_size)
+    usual = [layout.size for layout in support.layouts if not _is_outlier(layout.size, image)] or [image]
+    shorter, longer = zip(*map(sorted, usual), strict=True)
+    return Scale(image, view, (min(shorter), max(shorter)), (min(longer), max(longer)), pixel_size, tiled=bool(side))
+
+
+def _is_outlier(size: Size, typical: Size) -> bool:
+    return not 1 / OUTLYING <= (math.prod(size) / math.prod(typical)) ** 0.5 <= OUTLYING
 
 
 def _useful_side(support: Support, image: Size, calibrated: bool) -> int:
@@ -60,7 +66,7 @@ def in_views(support: Support, scale: Scale) -> tuple[Support, str | None]:
     views = [_view(layout, scale) for layout in support.layouts]
     cut = [index for index, layout in enumerate(support.layouts) if views[index] != layout.size]
     if not cut:
-        return support, None
+        return support, _on_outliers(support, scale)
     tiles = []
     masses = []
     for index in cut:
@@ -88,6 +94,17 @@ def in_views(support: Support, scale: Scale) -> tuple[Support, str | None]:
         f"{len(tiles)}. --tile sets their side, and --tile 0 keeps images whole."
     )
     return replace(support, images=images, labels=labels, shape=scale.view, patchy=True, layouts=()), remark
+
+
+def _on_outliers(support: Support, scale: Scale) -> str | None:
+    sizes = zip(support.images, support.layouts, strict=True)
+    odd = [image for image, layout in sizes if _is_outlier(layout.size, scale.image)]
+    if not odd:
+        return None
+    return (
+        f"Resized {len(odd)} images that are far from the usual size, such as {name_of(odd[0])}. If their pixels "
+        f"have the same size as the others', pass --tile {max(64, *scale.image)} to keep them."
+    )
 
 
 def _view(layout: Layout, scale: Scale) -> Size:

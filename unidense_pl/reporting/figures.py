@@ -27,7 +27,7 @@ def examples(title: str, images: Tensor, labels: Tensor, predictions: Tensor, cl
 
 
 def prediction_figure(shown: Sequence[Example], caption: str) -> bytes:
-    """A row for each task: image, label and prediction for a few views. Unlabelled pixels are white."""
+    """A row for each task: image, label and prediction for a few views. Unlabelled pixels are grey or white."""
     titles = list(dict.fromkeys(example.title for example in shown))
     rows = [[example for example in shown if example.title == title] for title in titles]
     columns = 3 * max(map(len, rows))
@@ -72,10 +72,10 @@ def _colours(example: Example) -> list[NDArray[Any]]:
         palette = colormaps["tab20"].with_extremes(bad="white")
         return [image.transpose(1, 2, 0), *(palette((panel[0] % 20 + 0.5) / 20) for panel in (label, prediction))]
     if len(label) == 3:
-        return [np.nan_to_num(panel, nan=1).transpose(1, 2, 0).clip(0, 1) for panel in example.panels]
+        return [np.nan_to_num(panel, nan=0.5).transpose(1, 2, 0).clip(0, 1) for panel in example.panels]
     known = label.mean(0)[~np.isnan(label[0])]
     low, high = (known.min(), known.max()) if known.size and np.ptp(known) else (0, 1)
-    colours = colormaps["magma"].with_extremes(bad="white")
+    colours = colormaps["magma"].with_extremes(bad="grey")
     return [image.transpose(1, 2, 0), *(colours((panel.mean(0) - low) / (high - low)) for panel in (label, prediction))]
 
 

@@ -14,8 +14,8 @@ from unidense_pl.labels.annotations.yolo import read_yolo
 SUFFIXES = {".geojson", ".json", ".txt"}
 
 
-def read_drawings(files: Sequence[Path], folder: Path) -> Drawings:
-    """Files of no labelling tool are passed over."""
+def read_drawings(files: Sequence[Path], folder: Path, layers: bool = False) -> Drawings:
+    """Files of no labelling tool are passed over. With `layers`, all GeoJSON files make one drawing."""
     texts = [file for file in files if file.suffix.lower() == ".txt"]
     contents = {}
     for file in sorted(set(files) - set(texts)):
@@ -35,7 +35,7 @@ def read_drawings(files: Sequence[Path], folder: Path) -> Drawings:
         return read_coco(coco[0], contents[coco[0]])
     if labelme:
         return read_labelme(labelme, folder)
-    return read_geojson(geojson, folder) if geojson else read_yolo(texts, folder)
+    return read_geojson(geojson, folder, layers) if geojson else read_yolo(texts, folder)
 
 
 def _is_feature(content: object) -> bool:

@@ -1,13 +1,14 @@
 """GeoJSON: polygons on the ground, for georeferenced images; or in pixels, as QuPath exports them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.annotations.drawing import Drawing, Drawings, counted, name_key, number_names, parsing
+from unidense_pl.labels.annotations.drawing import Drawing, Drawings, counted, keep_ids, name_key, number_names, parsing
 from unidense_pl.labels.label import Label
 from unidense_pl.labels.rasters.gdal import gdal
 from unidense_pl.labels.rasters.raster import Array, Raster, Size, Window
@@ -22,10 +23,32 @@ class Area(NamedTuple):
     crs: str | None  # as its file names it
 
 
+@dataclass(frozen=True, eq=False)
 class GeoDrawing(Drawing):
+    # The shapes' rings and bounding boxes in each CRS that an image has had. One file may serve a thousand images.
+    projections: dict[Any, tuple[list[list[Array]], Array]] = field(default_factory=dict)
+
     def on(self, image: Raster) -> Drawing:
+        if not self.shapes:
+            return replace(self, size=image.size)
+        place = image.place
+        if place is None or place.transform is None:
+            if place is not None or self._is_on_the_ground():
+                raise UserError(f"{self.file} holds places on the ground, but {image.name} has no map transform.")
+            return self._cut_to(image.size, [(number, area.rings) for number, area in self.shapes])
         with parsing(self):
-            return self._cut_to(image.size, self._in_pixels(image))
+            if place.crs not in self.projections:
+                self.projections[place.crs] = self._projected(place.crs)
+        polygons, boxes = self.projections[place.crs]
+        height, width = image.size
+        corners = np.column_stack(place.transform @ (np.array([0, width, 0, width]), np.array([0, 0, height, height])))
+        near = (boxes[:, 1] >= corners.min(0)).all(1) & (boxes[:, 0] <= corners.max(0)).all(1)
+        to_pixels = ~place.transform
+        moved = [
+            (self.shapes[index][0], [np.column_stack(to_pixels @ tuple(ring.T)) for ring in polygons[index]])
+            for index in np.flatnonzero(near)
+        ]
+        return self._cut_to(image.size, moved)
 
     def draw_within(self, window: Window) -> Label:
         rows, columns = window
@@ -34,36 +57,31 @@ class GeoDrawing(Drawing):
         return self._cut_to((rows.stop - rows.start, columns.stop - columns.start), shifted).draw()
 
     def _cut_to(self, size: Size, polygons: list[tuple[float, list[Array]]]) -> Drawing:
-        """With only the shapes that touch an image of that size, and small ones on top."""
-        height, width = size
-        moved = [(number, Area(rings, None)) for number, rings in polygons]
+        """With only the polygons, in pixels, that touch an image of that size, and small ones on top."""
         inside = [
-            (number, area)
-            for number, area in moved
-            if (area.rings[0].max(0) > 0).all() and (area.rings[0].min(0) < (width, height)).all()
+            (number, Area(rings, None))
+            for number, rings in polygons
+            if (rings[0].max(0) > 0).all() and (rings[0].min(0) < size[::-1]).all()
         ]
         inside.sort(key=lambda shape: -_area(shape[1].rings[0]))
-        return replace(self, size=size, shapes=inside)
+        return replace(self, size=size, shapes=inside, projections={})
 
-    def _in_pixels(self, image: Raster) -> list[tuple[float, list[Array]]]:
-        if not self.shapes:
-            return []
-        rings = [ring for _, area in self.shapes for ring in area.rings]
-        points = np.concatenate(rings)
-        crs = self.shapes[0][1].crs
-        could_be_degrees = bool((abs(points) <= (180, 90)).all())
-        place = image.place
-        if place is None or place.transform is None:
-            if crs or place is not None or (could_be_degrees and np.ptp(points, axis=0).max() < 1):
-                raise UserError(f"{self.file} holds places on the ground, but {image.name} has no map transform.")
-        else:
-            crs = crs or (DEGREES if could_be_degrees else None)
-            x, y = points.T
-            if crs and place.crs:
-                x, y = _projected(crs, place.crs, x, y)
-            points = np.column_stack(~place.transform @ (x, y))
-        parts = iter(np.split(points, np.cumsum([len(ring) for ring in rings])))
-        return [(number, [next(parts) for _ in area.rings]) for number, area in self.shapes]
+    def _is_on_the_ground(self) -> bool:
+        points = np.concatenate([area.rings[0] for _, area in self.shapes])
+        return bool(self.shapes[0][1].crs or (_could_be_degrees(points) and np.ptp(points, axis=0).max() < 1))
+
+    def _projected(self, target: Any) -> tuple[list[list[Array]], Array]:
+        polygons = []
+        for crs, group in groupby((area for _, area in self.shapes), key=lambda area: area.crs):
+            areas = list(group)
+            rings = [ring for area in areas for ring in area.rings]
+            points = np.concatenate(rings)
+            source = crs or (DEGREES if _could_be_degrees(points) else None)
+            if source and target:
+                points = np.column_stack(_project(source, target, *points.T))
+            parts = iter(np.split(points, np.cumsum([len(ring) for ring in rings])))
+            polygons += [[next(parts) for _ in area.rings] for area in areas]
+        return polygons, np.array([(rings[0].min(0), rings[0].max(0)) for rings in polygons])
 
     def paint(self, size: Size) -> Array:
         canvas = np.zeros(size, np.int32)
@@ -76,7 +94,11 @@ class GeoDrawing(Drawing):
             return rasterize(zip(polygons, range(1, len(self.shapes) + 1), strict=True), out=canvas)
 
 
-def _projected(source: str, target: Any, x: Array, y: Array) -> tuple[Array, Array]:
+def _could_be_degrees(points: Array) -> bool:
+    return bool((abs(points) <= (180, 90)).all())
+
+
+def _project(source: str, target: Any, x: Array, y: Array) -> tuple[Array, Array]:
     with gdal() as rasterio:
         from rasterio._err import CPLE_BaseError
         from rasterio.warp import transform
@@ -96,26 +118,43 @@ def _area(ring: Array) -> float:
     return abs(float(x @ np.roll(y, 1) - y @ np.roll(x, 1))) / 2
 
 
-def read_geojson(contents: dict[Path, Any], folder: Path) -> Drawings:
+def read_geojson(contents: dict[Path, Any], folder: Path, layers: bool) -> Drawings:
+    """With `layers`, the files make one drawing, and a file's name is the class of its features that have none."""
     named: dict[Path, list[tuple[str, Area]]] = {}
     shapeless = []
+    unread: set[str] = set()
     for file, content in contents.items():
-        named[file] = []
+        areas = named.setdefault(next(iter(contents)) if layers else file, [])
         with parsing(file):
             crs = (content.get("crs") or {}).get("properties", {}).get("name")
             for number, feature in enumerate(content.get("features", [content]), 1):
                 polygons = _polygons(feature.get("geometry"))
-                name = _class_name(feature.get("properties") or {})
-                named[file] += [(name, Area(rings, crs)) for rings in polygons]
+                properties = feature.get("properties") or {}
+                name = _class_name(properties)
+                if name is None:
+                    unread |= properties.keys()
+                    name = file.stem if layers and len(contents) > 1 else UNNAMED
+                areas += [(name, Area(rings, crs)) for rings in polygons]
                 if not polygons:
                     shapeless.append(f"feature {number} in {file}")
     if shapeless and not any(named.values()):
         raise UserError(f"{shapeless[0]} is no polygon, nor are the others. Give lines and points a buffer in a GIS.")
-    names, ids, remarks = number_names(name for areas in named.values() for name, _ in areas)
+
+    used = {name for areas in named.values() for name, _ in areas}
+    background = 0
+    if used and all(name.isdecimal() for name in used):
+        names, _, background, remarks = keep_ids({int(name): name for name in used}, set(map(int, used)))
+        ids = {name: float(name) for name in used}
+    else:
+        names, ids, remarks = number_names(used)
+    if unread:
+        listed = ", ".join(sorted(unread)[:8])
+        remarks.append(f"Some features have no property `class`. If one of {listed} holds their class, rename it so.")
     drawings = []
     for file, areas in named.items():
         shapes = [(ids[name_key(name)], area) for name, area in areas]
-        drawings.append(GeoDrawing(file, PurePosixPath(file.relative_to(folder).as_posix()), None, shapes, names, 0))
+        image = PurePosixPath(file.relative_to(folder).as_posix())
+        drawings.append(GeoDrawing(file, image, None, shapes, names, background))
     return Drawings(drawings, remarks + counted(shapeless, "Features left out, being lines, points or empty"))
 
 
@@ -131,7 +170,9 @@ def _polygons(geometry: dict[str, Any] | None) -> list[list[Array]]:
     return [[np.vstack([ring, ring[:1]]) for ring in rings] for rings in polygons]
 
 
-def _class_name(properties: dict[str, Any]) -> str:
+def _class_name(properties: dict[str, Any]) -> str | None:
     given = {key.casefold(): value for key, value in properties.items() if value not in (None, "")}
-    value = next((given[key] for key in CLASS_PROPERTIES if key in given), UNNAMED)
-    return str(value["name"] if isinstance(value, dict) else value)
+    value = next((given[key] for key in CLASS_PROPERTIES if key in given), None)
+    if isinstance(value, dict):
+        return str(value.get("name") or ": ".join(value["names"]))
+    return None if value is None else str(value).removesuffix(".0")

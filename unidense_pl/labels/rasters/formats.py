@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from unidense_pl.errors import UserError
 from unidense_pl.labels.rasters import gdal
 from unidense_pl.labels.rasters.raster import (
     MAX_PIXELS,
@@ -15,6 +16,7 @@ from unidense_pl.labels.rasters.raster import (
     Piece,
     Raster,
     check_shape,
+    has_channels_first,
     is_a_stack,
     is_large,
     name_of,
@@ -51,20 +53,22 @@ def open_raster(picture: Picture) -> Raster:
 
 
 def _channels_last(pixels: Array) -> Array:
-    """An array does not name its axes, but it has fewer channels than columns."""
     while pixels.ndim > 3 and len(pixels) == 1:
         pixels = pixels[0]
     if pixels.ndim == 2:
         return pixels[..., None]
-    if pixels.ndim == 3 and pixels.shape[2] > 4 and len(pixels) < min(pixels.shape[1:]):
-        return np.moveaxis(pixels, 0, 2)
-    return pixels
+    return np.moveaxis(pixels, 0, 2) if has_channels_first(pixels.shape) else pixels
 
 
 def _numpy(path: Path) -> Raster:
     with path.open("rb") as stream:
         np.lib.format.read_magic(stream)  # `np.load` would take other files for archives or pickles
-    mapped = _channels_last(np.load(path, mmap_mode="r", allow_pickle=False))
+    try:
+        mapped = _channels_last(np.load(path, mmap_mode="r", allow_pickle=False))
+    except ValueError as error:
+        if "Python objects" not in str(error):
+            raise
+        raise UserError(f"{path} holds Python objects, not plain numbers. Save its mask as PNG or TIFF.") from error
     check_shape(str(path), mapped.shape, mapped.dtype)
     if is_large(mapped.shape, mapped.dtype):
         raise too_large(path)
@@ -168,3 +172,4 @@ READERS: dict[str, Callable[[Path], Raster | None]] = {
     ".npy": _numpy,
 }
 SUFFIXES = frozenset(READERS)
+USUAL_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}  # preferred to another file of one name

@@ -68,6 +68,8 @@ class Raster:
     palette: list[int] | None = None  # if so, the pixels are its indices
     alpha: bool = False  # whether the last channel is tagged as opacity
     inverted: bool = False  # whether zero is shown as white
+    bits: int = 8  # if its 8-bit numbers were stored in fewer
+    paged: bool = False  # whether its channels are pages that might as well be a stack
     lossy: bool = False
     nodata: float | None = None
     mask: Pixels | None = None  # zero where there is no data
@@ -121,6 +123,11 @@ def name_of(picture: object) -> str:
 
 def is_large(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
     return shape[0] * shape[1] > MAX_PIXELS or math.prod(shape) * dtype.itemsize > MAX_BYTES
+
+
+def has_channels_first(shape: Sequence[int]) -> bool:
+    """An array does not name its axes, but it has fewer channels than rows and columns."""
+    return len(shape) == 3 and shape[2] > 4 and shape[0] < min(shape[1:])
 
 
 def too_large(name: object) -> UserError:

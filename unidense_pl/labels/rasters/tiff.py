@@ -1,6 +1,7 @@
 """TIFF as cameras, GDAL, Fiji and OME write it, through tifffile's series and axes."""
 
 import math
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from unidense_pl.labels.rasters import gdal
 from unidense_pl.labels.rasters.raster import (
+    MAX_CHANNELS,
     Array,
     Pixels,
     Raster,
     check_shape,
+    has_channels_first,
     is_a_stack,
     is_large,
     too_large,
@@ -38,7 +41,8 @@ def read_tiff(path: Path) -> Raster | None:
         if page.photometric in PRINT_COLOURS or (page.photometric == PHOTOMETRIC.YCBCR and page.compression != JPEG):
             return None
         channels = sum(_channels(one, path) for one in series)
-        shape = page.imagelength, page.imagewidth, channels
+        height, width = (series[0].shape[_axes(series[0]).index(axis)] for axis in "YX")
+        shape = height, width, channels
         check_shape(str(path), shape, series[0].dtype)
         mapped = any(tag in page.tags for tag in GEO_TAGS) or gdal.has_sidecar(path)
         large = is_large(shape, series[0].dtype)
@@ -50,19 +54,22 @@ def read_tiff(path: Path) -> Raster | None:
             pixels = planes[0] if len(planes) == 1 else np.concatenate(planes, 2)
             if not mapped:  # on a map, the transform says which way is up
                 pixels = upright(pixels, page.tags.valueof("Orientation", 1))
+            if pixels.dtype == bool:
+                pixels = pixels * np.uint8(1 if page.photometric == PHOTOMETRIC.PALETTE else 255)
         nodata = page.tags.valueof("GDAL_NODATA")
         raster = Raster(
             str(path),
             pixels,
             palette=_palette(page) if channels == 1 else None,
-            alpha=channels in (2, 4)
-            and page.extrasamples[-1:] in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,)),
+            alpha=channels in (2, 4) and _has_alpha(page, pixels),
             inverted=page.photometric == PHOTOMETRIC.MINISWHITE and page.bitspersample <= 8,
+            bits=page.bitspersample if page.bitspersample in (2, 4) else 8,
+            paged=len(series) > 1 or bool(set(_axes(series[0])) & set(UNNAMED_AXES)),
             lossy=page.compression == JPEG,
             nodata=None if nodata is None else float(nodata),
             pixel_size=_pixel_size(tiff, page),
         )
-        if any(other.keyframe.is_mask for other in tiff.series):
+        if any(other.keyframe.is_mask for other in tiff.series) or os.path.exists(f"{path}.msk"):  # noqa: PTH110
             mask = gdal.WindowedPixels(str(path), [gdal.open_dataset(path)], mask=True)
             raster = replace(raster, mask=mask if large else mask[slice(None), slice(None)])
     return gdal.placed(raster, path) if mapped else raster
@@ -82,25 +89,34 @@ def _full_series(tiff: tifffile.TiffFile, path: Path) -> list[Any]:
     return series
 
 
+def _axes(series: Any) -> str:
+    """tifffile itself stores an array of [height, width, channels] as a page for each row."""
+    by_rows = series.kind == "shaped" and series.axes == "QYX" and not has_channels_first(series.shape)
+    return "YXS" if by_rows and series.shape[2] <= MAX_CHANNELS else series.axes
+
+
 def _channels(series: Any, path: Path) -> int:
-    lengths = {
-        axis: side for axis, side in zip(series.axes, series.shape, strict=True) if axis not in "YX" and side > 1
-    }
-    if len(lengths) > 1 or not set(lengths) <= set(CHANNEL_AXES + UNNAMED_AXES):
+    sides = zip(_axes(series), series.shape, strict=True)
+    others = [(axis, side) for axis, side in sides if axis not in "YX" and side > 1]
+    if len(others) > 1 or any(axis not in CHANNEL_AXES + UNNAMED_AXES for axis, _ in others):
         raise is_a_stack(path)
-    page = series.keyframe
-    count = math.prod(series.shape) // (page.imagelength * page.imagewidth)
-    if count != math.prod(lengths.values()):  # two unnamed axes
-        raise is_a_stack(path)
-    return count
+    return math.prod(side for _, side in others)
 
 
 def _channels_last(series: Any) -> Array:
     if any(page is None for page in series.pages):
         raise ValueError("it holds only some of its image's planes")
-    pixels = np.moveaxis(series.asarray(), (series.axes.index("Y"), series.axes.index("X")), (0, 1))
-    pixels = pixels.reshape(*pixels.shape[:2], -1)
-    return pixels * np.uint8(255) if pixels.dtype == bool else pixels
+    axes = _axes(series)
+    pixels = np.moveaxis(series.asarray(), (axes.index("Y"), axes.index("X")), (0, 1))
+    return pixels.reshape(*pixels.shape[:2], -1)
+
+
+def _has_alpha(page: Any, pixels: Pixels) -> bool:
+    """By its tag; or by a fourth byte of RGB that is only padding."""
+    if any(extra != EXTRASAMPLE.UNSPECIFIED for extra in page.extrasamples[-1:]):
+        return True
+    is_rgb = page.photometric == PHOTOMETRIC.RGB and pixels.dtype == np.uint8
+    return is_rgb and isinstance(pixels, np.ndarray) and bool((pixels[..., -1] == 255).all())
 
 
 def _windowed(path: Path, series: list[Any], shape: tuple[int, int, int]) -> Pixels:
