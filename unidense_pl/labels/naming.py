@@ -41,8 +41,11 @@ def infer_pairings(images: Names, labels: Names) -> list[Pairing]:
     if pairings or flat[0] == flat[1]:
         return pairings
     # Only one side has subfolders, so they cannot be part of an id.
-    ours, theirs = ({item: ((), words) for item, (_, words) in names.items()} for names in (ours, theirs))
-    return _infer(ours, theirs, one_folder=False)
+    return _infer(_without_folders(ours), _without_folders(theirs), one_folder=False)
+
+
+def _without_folders(names: Split) -> Split:
+    return {item: ((), words) for item, (_, words) in names.items()}
 
 
 def _infer(images: Split, labels: Split, one_folder: bool) -> list[Pairing]:

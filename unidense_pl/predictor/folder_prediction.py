@@ -25,7 +25,7 @@ Read = TypeVar("Read")
 
 
 class Outcome(NamedTuple):
-    count: int  # of the images that were predicted
+    predicted: int  # images
     remarks: list[str]
     failures: list[str]  # why each of the others was not
 

@@ -69,7 +69,7 @@ def read_mark(path: Path) -> Mark | None:
                     software = tiff.pages.first.software
             elif path.suffix == ".png":
                 with Image.open(path) as image:
-                    software = image.info.get("Software")
+                    software = image.info.get("Software", "")
             else:
                 return None
     except UserError:

@@ -28,7 +28,8 @@ class Scale:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Scale":
-        return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in record.items()})
+        tuples: dict[str, Any] = {key: tuple(value) for key, value in record.items() if isinstance(value, list)}
+        return cls(**record | tuples)
 
     def is_like(self, size: Size) -> bool:
         ranges = zip(sorted(size), (self.shorter, self.longer), strict=True)
