@@ -66,6 +66,13 @@ def test_a_map_keeps_its_place_and_holes_and_its_pixel_size_sets_the_scale(zoom,
     assert scores.overall["pixel accuracy"] == pytest.approx((predicted == ids)[image.any(2)].mean())
 
 
+@pytest.mark.parametrize("size", [(40, 50), (30, 270), (1, 1)])
+def test_a_part_of_a_view_keeps_its_scale(size, classes_task, map_task, tmp_path):
+    image, ids = (pixels[10 : 10 + size[0], : size[1]] for pixels in mosaic(3))
+    assert (unidense_pl.load(map_task).predict(write_map(tmp_path / "a.tif", image)) == ids).mean() > 0.95
+    assert (unidense_pl.load(classes_task).predict(image, scale=1) == 50 * ids).mean() > 0.9
+
+
 def test_a_world_file_places_a_png_and_an_absurd_pixel_size_is_refused(map_task, tmp_path):
     Image.fromarray(tile(7)[0]).save(tmp_path / "a.png")
     (tmp_path / "a.pgw").write_text("2\n0\n0\n-2\n101\n199\n")
@@ -91,6 +98,7 @@ def test_a_scene_that_is_read_in_windows_gives_what_it_does_whole(map_task, tiny
     assert predictor.evaluate(tmp_path, report=None).overall["mean IoU"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_large_labelled_scene_is_learned_in_tiles_that_show_its_rare_class(tiny_vit):
     def roads(seed, side):
         rng = np.random.default_rng(seed)

@@ -92,7 +92,7 @@ class Scene:
         return height, width
 
     def tensor(self, size: Sequence[int]) -> Tensor:
-        """[1, bands, *size] in [0, 1]. What it leaves of its field of view is filled with its mirror images."""
+        """[1, bands, *size] in [0, 1]. What it leaves of its field of view has its mean colour."""
         filled = self.filled(size)
         holes = self.holes()
 
@@ -114,10 +114,9 @@ class Scene:
             image = F.pad(image, (0, 0, 0, 0, 0, 1), value=1.0)
         if filled == tuple(size):
             return image
-        rows, columns = (
-            np.pad(np.arange(own), (0, new - own), "symmetric") for own, new in zip(filled, size, strict=True)
-        )
-        return image[..., rows, :][..., columns]
+        padded = image.mean((2, 3), keepdim=True).repeat(1, 1, *size)
+        padded[..., : filled[0], : filled[1]] = image
+        return padded
 
 
 def _floats(plane: Array, holes: Array | None, nodata: float | None) -> Tensor:

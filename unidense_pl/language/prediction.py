@@ -65,9 +65,8 @@ class Segmenter(DensePredictor):
     def identity(self) -> str:
         return f"{self.header['sha256'][:12]}{zlib.crc32(self.legend().encode()):08x}"
 
-    @property
-    def input_size(self) -> Size:
-        return self.header["size"], self.header["size"]
+    def network_for(self, share: tuple[float, float]) -> tuple[Size, Callable[[Tensor], Tensor]]:
+        return (self.header["size"], self.header["size"]), self.output
 
     def open(self, image: Picture | Scene) -> Scene:
         return image if isinstance(image, Scene) else Scene.rgb(image)

@@ -13,7 +13,6 @@ from unidense_pl.labels.survey import read_support
 from unidense_pl.predictor.base_weights import Base
 from unidense_pl.predictor.fitting import fit
 from unidense_pl.predictor.plan import make_plan
-from unidense_pl.predictor.prediction import Prediction
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.scores import Scores
 from unidense_pl.predictor.support_tiles import in_views, learned_scale
@@ -112,8 +111,7 @@ def _validate(support: Support, learn: Callable[[Support], Predictor]) -> Scores
         predictor = learn(support.take([index for index in everything if index not in held]))
         for index in held:
             scene = support.scene(index)
-            view = scene.view or scene.size
-            prediction = Prediction(scene, view, predictor.input_size, predictor.output, predictor.encoding)
+            prediction = predictor.in_views(scene, scene.view or scene.size)
             stored = support.stored(index)
             tally.add(prediction.decided((stored.shape[0], stored.shape[1])), stored, scene.holes())
     return tally.scores()

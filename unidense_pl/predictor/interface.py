@@ -45,16 +45,17 @@ class DensePredictor(ABC):
         view, remark = self.view(scene, scale)
         if remark:
             scene = replace(scene, remarks=(*scene.remarks, remark))
-        return Prediction(scene, view, self.input_size, self.output, self.encoding)
+        return self.in_views(scene, view)
+
+    def in_views(self, scene: Scene, view: Size) -> Prediction:
+        tile = min(view[0], scene.size[0]), min(view[1], scene.size[1])
+        input_size, output = self.network_for((tile[0] / view[0], tile[1] / view[1]))
+        return Prediction(scene, tile, input_size, output, self.encoding)
 
     @property
     @abstractmethod
     def identity(self) -> str:
         """Differs between predictors, so that their files can be told apart."""
-
-    @property
-    @abstractmethod
-    def input_size(self) -> Size: ...
 
     @abstractmethod
     def open(self, image: Picture | Scene) -> Scene: ...
@@ -64,8 +65,8 @@ class DensePredictor(ABC):
         return scene.size, None
 
     @abstractmethod
-    def output(self, prepared: Tensor) -> Tensor:
-        """[1, channels, height, width]: logits or values, at any size."""
+    def network_for(self, share: tuple[float, float]) -> tuple[Size, Callable[[Tensor], Tensor]]:
+        """For an image that fills these shares of a view: its input size, and a function to logits or values."""
 
     @cached_property
     def _said(self) -> set[str]:

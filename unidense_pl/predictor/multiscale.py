@@ -1,6 +1,7 @@
 """A task's model for whole images: it looks at each in one or more ways, and refines the mean of what it sees."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -13,7 +14,7 @@ from unidense_pl.models.backbone import resize
 from unidense_pl.models.network import TaskModel
 from unidense_pl.models.readout import Features, Readout
 from unidense_pl.predictor.band_mixer import BandMixer
-from unidense_pl.predictor.refiner import Refiner
+from unidense_pl.predictor.refiner import STRIDE, Refiner
 
 MARGIN = 2  # each quarter of an image reaches this many tokens into its neighbours
 
@@ -34,6 +35,20 @@ class Plan:
     looks: tuple[Look, ...]
     coarse: Size  # where the looks' outputs meet
     grid: Size | None  # of the refiner's output, if there is one
+
+    def part(self, share: Sequence[float], stride: int) -> "Plan":
+        """For an image that fills only these shares of a view's height and width, at the same scale."""
+
+        def cut(size: Size, multiple: int) -> Size:
+            height, width = (max(2, round(side * part / multiple)) for side, part in zip(size, share, strict=True))
+            return height * multiple, width * multiple
+
+        looks = []
+        for look in self.looks:
+            quartered = look.quartered and min(share) > 0.5
+            looks.append(replace(look, size=cut(look.size, 2 * stride if quartered else stride), quartered=quartered))
+        grid = None if self.grid is None else cut(self.grid, STRIDE)
+        return Plan(cut(self.size, 1), tuple(looks), cut(self.coarse, STRIDE), grid)
 
     def record(self) -> dict[str, Any]:
         looks = [asdict(look) for look in self.looks]

@@ -29,7 +29,7 @@ class Prediction:
         self.output = output
         self.encoding = encoding
         self.tiled = scene.size[0] > view[0] or scene.size[1] > view[1]
-        self._input = None if self.tiled else scene.crop(WHOLE, view).tensor(input_size)
+        self._input = None if self.tiled else scene.crop(WHOLE).tensor(input_size)
         self._maps: Tensor | None = None
 
     def run(self) -> Tensor:
@@ -84,7 +84,7 @@ class Prediction:
         return self.scene.may_have_holes and (self.scene.raster.is_large or self.scene.holes() is not None)
 
     def _tile(self, window: Window) -> Tensor:
-        tile = self.scene.crop(window, self.view)
+        tile = self.scene.crop(window)
         holes = tile.holes()
         if holes is not None and holes.all():
             return torch.zeros(1, self.encoding.task.channels, 1, 1, device=best_device())

@@ -22,6 +22,7 @@ from unidense_pl.labels.mask_classes import Code
 from unidense_pl.labels.pairs import Pictures, gather_pairs
 from unidense_pl.labels.rasters.raster import Picture, Size
 from unidense_pl.labels.scene import Scene
+from unidense_pl.models.network import TaskModel
 from unidense_pl.predictor.band_mixer import BandMixer
 from unidense_pl.predictor.base_weights import Base
 from unidense_pl.predictor.interface import DensePredictor, Zoom
@@ -112,35 +113,39 @@ class Predictor(DensePredictor):
     def identity(self) -> str:
         return f"{digest(self._own_tensors())[:12]}{zlib.crc32(json.dumps(self._record()).encode()):08x}"
 
-    @property
-    def input_size(self) -> Size:
-        return self.viewer.plan.size
-
     def open(self, image: Picture | Scene) -> Scene:
         return Scene.open(image, self.bands)
 
     def view(self, scene: Scene, scale: Zoom) -> tuple[Size, str | None]:
         return choose_view(self.scale, scene.raster, scale, partial(self._resemblance, scene))
 
+    def network_for(self, share: tuple[float, float]) -> tuple[Size, Callable[[Tensor], Tensor]]:
+        plan = self.viewer.plan
+        if share != (1, 1):  # filling the view up would change what the backbone makes of all of it
+            plan = plan.part(share, self.viewer.model.network.backbone.stride)
+        return plan.size, partial(self.output, plan=plan)
+
     @torch.no_grad()
-    def output(self, prepared: Tensor) -> Tensor:
+    def output(self, image: Tensor, plan: Plan | None = None) -> Tensor:
         with best_precision(self._device):
-            return self._quick(prepared.to(self._device))
+            return self._quick(plan)(image.to(self._device))
 
     @torch.no_grad()
     def _resemblance(self, scene: Scene, view: Size) -> float:
         assert self.centroids is not None
         with best_precision(self._device):
-            return resemblance(self._quick, self.centroids.to(self._device), scene, view)
+            return resemblance(self._quick(), self.centroids.to(self._device), scene, view)
 
     @property
     def _device(self) -> torch.device:
         return self.viewer.model.readout.fine.weight.device
 
+    def _quick(self, plan: Plan | None = None) -> Viewer:
+        return Viewer(self._precast, plan or self.viewer.plan, self.viewer.refiner, self.viewer.mixer)
+
     @cached_property
-    def _quick(self) -> Viewer:
-        viewer = self.viewer
-        return Viewer(viewer.model.on(precast(viewer.model.network)), viewer.plan, viewer.refiner, viewer.mixer)
+    def _precast(self) -> TaskModel:
+        return self.viewer.model.on(precast(self.viewer.model.network))
 
 
 def load(path: str | Path, checkpoint: str | Path | None = None) -> Predictor:

@@ -1,7 +1,7 @@
 """How much an image looks like the support images, by the backbone's features. Both are seen small, which is cheap."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -24,20 +24,38 @@ MOST_VIEWS = 5  # of a new image
 
 
 def support_centroids(viewer: Viewer, support: Support, seed: int) -> Tensor:
-    """[centroids, width], by k-means on unit vectors."""
+    """[2, centroids, width]: of whole views, and of crops of half their side that are enlarged to a view."""
     indices = range(0, len(support), math.ceil(len(support) / MOST_IMAGES))
-    tokens = _tokens(viewer, [support.scene(index) for index in indices])
-    order = torch.randperm(len(tokens), generator=torch.Generator().manual_seed(seed))
-    centroids = tokens[order[:CENTROIDS]]
+    generator = torch.Generator().manual_seed(seed)
+    wholes = []
+    crops = []
+    for index in indices:
+        scene = support.scene(index)
+        halves = [math.ceil(side / 2) for side in scene.size]
+        starts = [int(torch.randint(half, (), generator=generator)) for half in halves]
+        rows, columns = (range(start, start + half) for start, half in zip(starts, halves, strict=True))
+        wholes.append(_tokens(viewer, scene))
+        crops.append(_tokens(viewer, scene.crop(window_of(rows, columns))))
+    return torch.stack([_k_means(torch.cat(tokens), generator) for tokens in (wholes, crops)]).half()
+
+
+def _k_means(tokens: Tensor, generator: torch.Generator) -> Tensor:
+    """On unit vectors. A centroid that loses all its tokens becomes zero."""
+    order = torch.randperm(len(tokens), generator=generator)
+    centroids = tokens[order[torch.arange(CENTROIDS) % len(order)]]
     with full_precision(tokens.device):
         for _ in range(ROUNDS):
-            members = F.one_hot((tokens @ centroids.T).argmax(1), len(centroids)).float()
+            members = F.one_hot((tokens @ centroids.T).argmax(1), CENTROIDS).float()
             centroids = F.normalize(members.T @ tokens, dim=1)
-    return centroids.half()
+    return centroids
 
 
 def resemblance(viewer: Viewer, centroids: Tensor, scene: Scene, view: Size) -> float:
     """The mean, over the tokens of a few such views, of the cosine to the nearest centroid."""
+    of_views, of_crops = centroids.float()
+    is_crop = scene.size[0] < view[0] and scene.size[1] < view[1]
+    if is_crop:  # with so few tokens, its features would differ from a view's whatever it shows
+        view = scene.size
     windows = list(product(*(spans(side, tile, 0) for side, tile in zip(scene.size, view, strict=True))))
     views = []
     for index in np.random.default_rng(0).permutation(len(windows)):
@@ -49,20 +67,20 @@ def resemblance(viewer: Viewer, centroids: Tensor, scene: Scene, view: Size) -> 
             break
     if not views:
         return 0.0
-    tokens = _tokens(viewer, views)
+    tokens = torch.cat([_tokens(viewer, tile) for tile in views])
     with full_precision(tokens.device):
-        return float((tokens @ centroids.float().T).amax(1).mean())
+        return float((tokens @ (of_crops if is_crop else of_views).T).amax(1).mean())
 
 
-def _tokens(viewer: Viewer, scenes: Sequence[Scene]) -> Tensor:
+def _tokens(viewer: Viewer, scene: Scene) -> Tensor:
     """[tokens, width], of unit length: the backbone's deepest map beside one from its middle."""
     height, width = viewer.plan.size
     zoom = SIDE / (height * width) ** 0.5
     size = max(1, round(height * zoom)), max(1, round(width * zoom))
     device = viewer.model.readout.fine.weight.device
-    images = torch.cat([scene.tensor(size) for scene in scenes]).to(device)
+    image = replace(scene, view=None).tensor(scene.filled(size)).to(device)
     chosen = []
-    for colours in viewer.colours(images):
+    for colours in viewer.colours(image):
         maps = viewer.model.maps(viewer.model.network.encode(colours))
         chosen += [maps[0], maps[min(3, len(maps) - 1)]]
     grid = max(one.shape[-2:] for one in chosen)

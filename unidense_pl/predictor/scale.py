@@ -13,8 +13,6 @@ FIT = "fit"
 MOST_ZOOM = 16  # either way
 SLACK = 1.15  # a side that is within this factor of a view is resized to it
 ALIKE = 1.4  # an image whose sides are within this factor of the support images' is read as they were
-# The other reading has to resemble the support by this much more before a smaller image is taken for a crop.
-CROP_MARGIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -103,8 +101,7 @@ def _choose(scale: Scale, raster: Raster, asked: Zoom, resemblance: Callable[[Si
     native = scale.zoomed(size, (1, 1))
     if scale.is_like(size) or native == fitted:
         return (native if scale.tiled else fitted), None
-    margin = CROP_MARGIN if math.prod(size) < math.prod(scale.image) else 0
-    if raster.is_large or resemblance(native) > resemblance(fitted) + margin:
+    if raster.is_large or resemblance(native) > resemblance(fitted):
         return native, f"{_reading(size, native)}, at the support's own scale; --scale {FIT} would resize it instead"
     return fitted, "resized, since it looks like a support image with other pixels; --scale 1 would keep its pixels"
 
