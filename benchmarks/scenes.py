@@ -78,10 +78,9 @@ def readings(shared: Path, out: Path) -> None:
         images = [Image.open(file).convert("RGB").resize(size, Image.Resampling.BICUBIC) for file in files]
         for first in range(4):
             for name, (image, keeps_pixels) in _changed(images[first:]).items():
-                if not predictor.scale.is_like(image.shape[:2]):
-                    view, _ = predictor.view(predictor.open(image), None)
-                    trials[name] += 1
-                    right[name] += (view != image.shape[:2]) == keeps_pixels
+                view, _ = predictor.view(predictor.open(image), None)
+                trials[name] += 1
+                right[name] += (view != image.shape[:2]) == keeps_pixels
     print(", ".join(f"{name}: {right[name]} of {count}" for name, count in trials.items()))
 
 

@@ -1,5 +1,7 @@
 """Larger scenes, maps, further bands, soft labels and directions, through `adapt` and `predict`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import rasterio
@@ -12,6 +14,7 @@ from scipy.ndimage import gaussian_filter
 
 import unidense_pl
 from unidense_pl.labels.rasters import raster
+from unidense_pl.predictor.scale import Scale, choose_view
 
 
 def tile(seed):
@@ -152,3 +155,12 @@ def test_the_support_says_whether_a_mirror_is_right(directed):
     assert any(look.flipped for look in predictor.viewer.plan.looks) != directed
     image, truth = waves(9)
     assert abs(predictor.predict(image) - truth).mean() < 0.7 * abs(truth).mean()
+
+
+def test_a_small_image_is_resized_if_the_support_images_were_whatever_their_size():
+    scale = Scale(image=(350, 320), view=(350, 320), shorter=(220, 375), longer=(270, 600))
+    small = raster.Raster("small", np.zeros((280, 110, 1), np.uint8))
+    prefers_a_crop = {(350, 320): 1, (280, 110): 0}.get
+    assert choose_view(scale, small, None, prefers_a_crop)[0] == (280, 110)
+    uniform = replace(scale, shorter=(320, 320), longer=(350, 350))
+    assert choose_view(uniform, small, None, prefers_a_crop)[0] == (350, 320)

@@ -29,6 +29,10 @@ class Scale:
         tuples: dict[str, Any] = {key: tuple(value) for key, value in record.items() if isinstance(value, list)}
         return cls(**record | tuples)
 
+    @property
+    def is_uniform(self) -> bool:
+        return all(most <= SLACK * least for least, most in (self.shorter, self.longer))
+
     def is_like(self, size: Size) -> bool:
         ranges = zip(sorted(size), (self.shorter, self.longer), strict=True)
         return all(least / ALIKE <= side <= most * ALIKE for side, (least, most) in ranges)
@@ -101,6 +105,9 @@ def _choose(scale: Scale, raster: Raster, asked: Zoom, resemblance: Callable[[Si
     native = scale.zoomed(size, (1, 1))
     if scale.is_like(size) or native == fitted:
         return (native if scale.tiled else fitted), None
+    is_smaller = math.prod(size) < math.prod(scale.image)
+    if is_smaller and not scale.tiled and not scale.is_uniform:
+        return fitted, None  # as the support images were, whatever their size
     if raster.is_large or resemblance(native) > resemblance(fitted):
         return native, f"{_reading(size, native)}, at the support's own scale; --scale {FIT} would resize it instead"
     return fitted, "resized, since it looks like a support image with other pixels; --scale 1 would keep its pixels"
