@@ -219,7 +219,8 @@ def test_a_mistake_gets_one_message_that_names_it(old, new, message, lab, tmp_pa
     assert old in text
     (lab / "mistaken.yaml").write_text(text.replace(old, new))
     said = refusal("prepare", lab / "mistaken.yaml", "--out", tmp_path / "out")
-    assert message in said and "mistaken.yaml" in said and "\n" not in said and " --" not in said
+    sentence = said.partition(" Found:\n")[0]  # a list of the folders may follow
+    assert message in sentence and "mistaken.yaml" in sentence and "\n" not in sentence and " --" not in said
     assert not (tmp_path / "out").exists()
 
 

@@ -40,6 +40,7 @@ def test_stage_1_trains_everything_but_the_vae(tiny_diffusion, shards):
 
 @pytest.mark.parametrize("micro_batch", [3, 16])
 def test_stage_1_follows_the_gradient_of_eq_13_in_any_micro_batches(micro_batch, tiny_diffusion, shards):
+    torch.manual_seed(1)  # no two experts are then within 2e-5 of a tie, which rounding could decide either way
     module = stage1(tiny_diffusion, router_noise=False, information_weight=5.0, recompute=True)
     module.balance.data = torch.linspace(0.5, 1.5, 8)
     for parameter in module.routers.parameters():
@@ -163,10 +164,14 @@ def test_micro_batches_bound_every_pass_at_any_shot_count_and_change_nothing(tra
     rows = [row % 40 for row in range(275)]
     views = read(BenchmarkDataModule(str(shards), size=32), Request("train", rows, [False] * 275, task.files))
     problem = module.network, module.meta, task.kind, views.images(), views.labels(task), Recipe(steps=3)
-    whole, passes = learn_task(*problem).tuned, []
+    whole, passes = learn_task(*problem), []
     for part in (module.network.backbone, module.meta.encoder):
         part.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
-    torch.testing.assert_close(learn_task(*problem, micro_batch=3).tuned, whole, rtol=1e-3, atol=2e-5)
+    parted = learn_task(*problem, micro_batch=3)
+    for name in whole.tuned:  # the solve magnifies rounding, so its result and the steps are compared apart
+        starts = [adapted.start.get_parameter(name) for adapted in (parted, whole)]
+        assert relative_error(*starts) < 1e-4
+        torch.testing.assert_close(parted.tuned[name] - starts[0], whole.tuned[name] - starts[1], rtol=1e-3, atol=2e-5)
     assert max(passes) == 3
 
 
