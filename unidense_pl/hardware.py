@@ -1,6 +1,9 @@
 """What this machine computes on, and in which precision."""
 
+from collections.abc import Sequence
+
 import torch
+from torch import Tensor
 
 
 def best_device() -> torch.device:
@@ -20,3 +23,8 @@ def best_precision(device: torch.device) -> torch.autocast:
 
 def full_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
+
+
+def numbers_beside(like: Tensor, numbers: Sequence[float]) -> Tensor:
+    """What `like.new_tensor(numbers)` gives, without its wait for all the work that a GPU has queued."""
+    return torch.tensor(numbers, dtype=like.dtype).to(like.device, non_blocking=True)

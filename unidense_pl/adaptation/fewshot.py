@@ -23,6 +23,8 @@ from unidense_pl.moe.router import RouterSet
 from unidense_pl.progress import progress
 from unidense_pl.tasks.task import Task
 
+LEAST_REPLAYED_STEPS = 10  # fewer would not repay the recording
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -107,10 +109,12 @@ def learn_task(
     seed: int = 0,
     micro_batch: int | None = None,
     verbose: bool = False,
+    compiled: bool = False,
 ) -> Adapted:
     """Adapt to the support `images` and `labels`. Neither `network` nor `meta` changes.
 
-    `micro_batch` bounds the images in one pass; it changes the memory needed and not the result.
+    `micro_batch` bounds the images in one pass; it changes the memory needed and not the result. With `compiled`, the
+    steps run compiled blocks.
     """
     most = min(recipe.batch_size, micro_batch or recipe.batch_size)
     if recipe.rest_scale:
@@ -130,6 +134,7 @@ def learn_task(
     generator = torch.Generator().manual_seed(seed)
 
     def parts(rows: Tensor) -> list[tuple[Inputs, Tensor, int]]:
+        rows = rows.to(images.device, non_blocking=True)
         if still:
             return [(inputs.take(part), labels[part], len(rows)) for part in rows.split(most)]
         moved, truths = jittered(task, images[rows], labels[rows], recipe.shift, recipe.mirror, generator)
@@ -140,8 +145,10 @@ def learn_task(
         shown, truth, batch_size = part
         return task.loss(twin(shown)[0], truth).sum() / batch_size
 
-    with bar(_batches(len(images), recipe.batch_size, generator), "tuning", recipe.steps) as batches:
-        return Adapted(model, tune(quick, map(parts, batches), loss, recipe.steps, recipe.rates()))
+    replay = images.is_cuda and network.is_stock and recipe.steps >= LEAST_REPLAYED_STEPS
+    batches = bar(_batches(len(images), recipe.batch_size, generator), "tuning", recipe.steps)
+    with batches, quick.network.compiling(compiled):
+        return Adapted(model, tune(quick, map(parts, batches), loss, recipe.steps, recipe.rates(), replay))
 
 
 def _examples(model: TaskModel, inputs: Inputs, labels: Tensor, batch_size: int) -> Iterator[tuple[Features, Tensor]]:

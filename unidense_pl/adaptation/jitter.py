@@ -16,7 +16,8 @@ def jittered(
     height, width = images.shape[-2:]
     most = int(shift * min(images.shape[-2:]))
     corners = torch.randint(2 * most + 1, (len(images), 2), generator=generator).tolist()
-    flips = ((torch.rand(len(images), generator=generator) < 0.5) & (mirror and task.flippable)).to(images.device)
+    flips = (torch.rand(len(images), generator=generator) < 0.5) & (mirror and task.flippable)
+    flips = flips.to(images.device, non_blocking=True)
 
     def moved(padded: Tensor) -> Tensor:
         windows = (maps[:, y : y + height, x : x + width] for maps, (y, x) in zip(padded, corners, strict=True))

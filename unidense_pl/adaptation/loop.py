@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from unidense_pl.adaptation.replay import Replayed
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import full_precision
 from unidense_pl.moe.experts import GroupedLinear, compute_dtype
@@ -42,10 +43,12 @@ def tune(
     loss: Callable[[Model, Part], Tensor],
     steps: int,
     rates: Mapping[str, float],
+    replay: bool = False,
 ) -> dict[str, Tensor]:
     """The parameters after `steps` of a fresh Adam, by name. `rates` gives each submodule to tune its rate.
 
     A step descends the sum of the losses of a batch's parts, which pass one at a time. Frozen parameters stay frozen.
+    With `replay`, a step is a CUDA graph, so `loss` must never wait for the GPU.
     """
     copies: dict[str, Tensor] = {}
     by_rate = defaultdict(list)
@@ -58,12 +61,19 @@ def tune(
         return {}
 
     twin = bind(model, copies)
-    optimizer = torch.optim.Adam([{"params": group, "lr": rate} for rate, group in by_rate.items()], fused=True)
-    for batch in islice(batches, steps):
+    groups = [{"params": group, "lr": rate} for rate, group in by_rate.items()]
+    optimizer = torch.optim.Adam(groups, fused=True, capturable=replay)
+
+    def step(batch: Sequence[Part]) -> Tensor:
         for part in batch:
             value = add_gradient(twin, part, loss)  # reaches only the copies, so no DDP hook mixes it with other ranks
         optimizer.step()
         optimizer.zero_grad()
+        return value.detach()
+
+    take_step = Replayed(step) if replay else step
+    for batch in islice(batches, steps):
+        value = take_step(batch)
     check_finite(value)
     return {name: tensor.detach() for name, tensor in copies.items()}
 

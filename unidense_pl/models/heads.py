@@ -85,7 +85,7 @@ class VAEDecoderHead(Head):
 
     def forward(self, maps: Sequence[Tensor], images: Tensor) -> Features:
         size = images.shape[-2:]
-        x = self.to_latent(self.aggregation(maps)) / self.latent_scale
+        x = self.to_latent(self.run(self.aggregation, maps)) / self.latent_scale
         x = resize(x, [max(1, round(side / self.stride)) for side in size])
         # The heap keeps the memory of small maps once they are freed, and weights' gradients would need it.
         x = self._decode(x) if self.to_latent.weight.requires_grad else self.piecewise(self._decode, x, size)

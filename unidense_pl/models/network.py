@@ -1,6 +1,7 @@
 """The network that all tasks share, and that network bound to one task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +56,19 @@ class UniDense(nn.Module):
 
     def recompute_activations(self, enabled: bool) -> None:
         self.backbone.recompute = self.head.recompute = enabled
+
+    @contextmanager
+    def compiling(self, enabled: bool) -> Iterator[None]:
+        """Passes inside run compiled blocks. Each new size of a batch compiles anew, so this is for those that recur."""
+        self.backbone.compiled = self.head.compiled = enabled
+        try:
+            yield
+        finally:
+            self.backbone.compiled = self.head.compiled = False
+
+    @property
+    def is_stock(self) -> bool:
+        return self.backbone.is_stock and self.head.is_stock
 
     def architecture(self) -> dict[str, Any]:
         """Plain data from which `shell` and `pretrained` build this network again."""

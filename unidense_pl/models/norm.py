@@ -10,6 +10,8 @@ VECTOR = 16  # on a CPU, torch's bf16 backward pass for channels-last groups nar
 
 
 def group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        return _by_channel(norm, x)
     with torch.autocast(x.device.type, enabled=False):  # on a GPU, it would store the largest maps in fp32
         weight = norm.weight.to(x.dtype)
         bias = norm.bias.to(x.dtype)
@@ -20,6 +22,17 @@ def group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
             x = x.contiguous(memory_format=torch.channels_last)
             return _Frozen.apply(x, weight, bias, norm.num_groups, norm.eps)
         return F.group_norm(x, norm.num_groups, weight, bias, norm.eps)
+
+
+def _by_channel(norm: nn.GroupNorm, x: Tensor) -> Tensor:
+    """For the compiler. A group's few channels lie scattered in channels-last, so it sums each channel's first."""
+    wide = x.float()
+    moments = torch.stack([wide.mean((2, 3)), wide.square().mean((2, 3))])  # [2, B, C]
+    mean, mean_square = moments.unflatten(2, (norm.num_groups, -1)).mean(3, keepdim=True)  # each [B, groups, 1]
+    variance = (mean_square - mean.square()).clamp_min(0)
+    scale = norm.weight.view(norm.num_groups, -1) * (variance + norm.eps).rsqrt()
+    shift = norm.bias.view(norm.num_groups, -1) - mean * scale
+    return (wide * scale.view(len(x), -1, 1, 1) + shift.view(len(x), -1, 1, 1)).to(x.dtype)
 
 
 class _Frozen(torch.autograd.Function):

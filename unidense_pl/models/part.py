@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from unidense_pl.errors import UserError
+from unidense_pl.models.compiler import run_compiled
 
 CACHED_PIXELS = 2**14
 
@@ -20,6 +22,7 @@ class Part(nn.Module):
     arguments: dict[str, Any]  # those that its constructor was called with, which build it again
     blueprint: dict[str, Any] | None = None  # as one more argument, this builds its empty shell with no download
     recompute = False  # activation checkpointing
+    compiled = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         part = super().__new__(cls)
@@ -47,7 +50,14 @@ class Part(nn.Module):
             ) from error
         return {"class": name, "arguments": arguments, "blueprint": self.blueprint}
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether the class is the package's own, and so is known to compile and never to wait for a GPU."""
+        return _is_stock(type(self))
+
     def run(self, block: Callable[..., Any], *inputs: Any) -> Any:
+        if self.compiled:
+            block = partial(run_compiled, block)
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(block, *inputs, use_reentrant=False)
         return block(*inputs)
@@ -89,6 +99,9 @@ def _subclasses(parent: type) -> Iterator[type]:
         yield from _subclasses(child)
 
 
+def _is_stock(part: type) -> bool:
+    return part.__module__.startswith(f"{__package__}.")
+
+
 def _name_of(part: type) -> str:
-    ours = part.__module__.startswith(f"{__package__}.")
-    return part.__name__ if ours else f"{part.__module__}.{part.__name__}"
+    return part.__name__ if _is_stock(part) else f"{part.__module__}.{part.__name__}"

@@ -1,7 +1,7 @@
 """Stable Diffusion's UNet as a mixture of experts, at timestep 0 and without text."""
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.diffusion import SD15, config_of, load_part, streamline
+from unidense_pl.models.norm import group_norm
 from unidense_pl.moe.convert import Affine, convert_attention, convert_mlp
 from unidense_pl.moe.layers import GEGLU, MoEBlock
 from unidense_pl.moe.router import Router, Usage
@@ -41,6 +42,13 @@ class Layer(nn.Module):
             self.norm = transformer.norm
             self.enter = transformer.proj_in
             self.leave = transformer.proj_out
+
+    def transform(self, x: Tensor, *routers: Router) -> tuple[Tensor, Sequence[Usage]]:
+        """The transformer, with the two routers that its block takes if that has experts."""
+        assert self.block is not None
+        tokens = self.enter(group_norm(self.norm, x)).permute(0, 2, 3, 1).flatten(1, 2)
+        tokens, *usage = self.block(tokens, *routers) if routers else [self.block(tokens)]
+        return x + self.leave(tokens.unflatten(1, x.shape[-2:]).permute(0, 3, 1, 2)), usage
 
 
 class Level(nn.Module):
@@ -108,8 +116,11 @@ class MoEUNetBackbone(Backbone):
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
-        mean, _ = self.piecewise(self.encoder, 2 * self.to_stride(images) - 1, images.shape[-2:]).chunk(2, 1)
+        mean, _ = self.piecewise(self._encode, 2 * self.to_stride(images) - 1, images.shape[-2:]).chunk(2, 1)
         return mean.float() * self.latent_scale
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        return self.run(self.encoder, pixels)
 
     def start(self, encoded: Tensor) -> list[Tensor]:
         stem = self.stem(encoded)
@@ -145,9 +156,10 @@ class MoEUNetBackbone(Backbone):
         x = self.run(layer.resnet, x)
         if layer.block is None:
             return x
-        tokens = layer.enter(layer.norm(x)).permute(0, 2, 3, 1).flatten(1, 2)
-        tokens = self.run_transformer(layer.block, tokens, routers, usage)
-        return x + layer.leave(tokens.unflatten(1, x.shape[-2:]).permute(0, 3, 1, 2))
+        own_routers = islice(routers, 2 if isinstance(layer.block, MoEBlock) else 0)
+        x, used = self.run(layer.transform, x, *own_routers)
+        usage.extend(used)
+        return x
 
 
 @torch.no_grad()

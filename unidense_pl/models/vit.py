@@ -11,6 +11,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from unidense_pl.errors import UserError
+from unidense_pl.hardware import numbers_beside
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.moe.convert import Affine, convert_attention, convert_mlp
 from unidense_pl.moe.layers import MoEBlock, attend
@@ -46,7 +47,7 @@ class ViTBackbone(Backbone):
         self.stride = self.vit.patch_embed.patch_size[0]
 
     def encode(self, images: Tensor) -> Tensor:
-        mean, deviation = (images.new_tensor(self.blueprint[key])[:, None, None] for key in ("mean", "std"))
+        mean, deviation = (numbers_beside(images, self.blueprint[key])[:, None, None] for key in ("mean", "std"))
         return (self.to_stride(images) - mean) / deviation
 
     def start(self, encoded: Tensor) -> list[Tensor]:

@@ -78,7 +78,6 @@ class Sorted(Dispatch, ABC):
     def __init__(self, experts: Tensor, counts: Tensor) -> None:
         super().__init__(experts, counts)
         self.experts, self.slots = experts.flatten().sort(stable=True)
-        self.tokens = self.slots // self.top_k
         order = torch.arange(len(self.slots), device=experts.device)
         self.places = torch.empty_like(self.slots).scatter_(0, self.slots, order)
 
@@ -94,12 +93,13 @@ class _Permute(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.inverse = inverse
+        ctx.save_for_backward(inverse)
         return rows.index_select(0, order)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient.index_select(0, ctx.inverse), None, None
+        (inverse,) = ctx.saved_tensors
+        return gradient.index_select(0, inverse), None, None
 
 
 class Fused(Sorted):
@@ -110,11 +110,13 @@ class Fused(Sorted):
         self.ends = counts.cumsum(0, dtype=torch.int32)
 
     def spread(self, tokens: Tensor, layer: GroupedLinear) -> Tensor:
-        rows = self._product(tokens.to(self.dtype).index_select(0, self.tokens), layer)
+        slots = tokens.to(self.dtype)[:, None].expand(-1, self.top_k, -1)
+        rows = self._product(self.to_rows(slots), layer)
         if layer.bias is None:
             return rows
-        # The bias is gathered before the cast, so that its gradient's sum over thousands of rows is not taken in bf16.
-        return rows + layer.bias.index_select(0, self.experts).to(self.dtype)
+        # As a product, the bias needs no copy for each row, and its gradient's long sums are taken in fp32.
+        own_expert = self.experts[:, None] == torch.arange(len(layer.bias), device=rows.device)
+        return rows.addmm(own_expert.to(self.dtype), layer.bias.to(self.dtype))
 
     def collect(self, rows: Tensor, layer: GroupedLinear) -> Tensor:
         return self.to_slots(self._product(rows.to(self.dtype), layer)).sum(1)
@@ -130,6 +132,7 @@ class Looped(Sorted):
         super().__init__(experts, counts)
         self.counts = counts.tolist()
         self.length = len(experts)
+        self.tokens = self.slots // self.top_k
 
     def spread(self, tokens: Tensor, layer: GroupedLinear) -> Tensor:
         bias = None if layer.bias is None else layer.bias.to(self.dtype)
@@ -211,10 +214,13 @@ def best_dispatch(device: torch.device) -> type[Dispatch]:
     if torch.compiler.is_exporting():  # ONNX has no grouped product
         return Masked
     if device.type == "cpu":
-        return Looped
+        return Masked if torch.compiler.is_compiling() else Looped  # the loop's shapes follow from the data
     # Elsewhere, as on an A100, grouped_mm is a loop that waits for the GPU.
-    has_kernel = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in FUSED_CAPABILITIES
-    return Fused if has_kernel and compute_dtype(device) == torch.bfloat16 else Masked
+    return Fused if has_grouped_kernel(device) and compute_dtype(device) == torch.bfloat16 else Masked
+
+
+def has_grouped_kernel(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).major in FUSED_CAPABILITIES
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:

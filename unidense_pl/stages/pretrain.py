@@ -65,10 +65,12 @@ class MultiTaskPretrainModule(TrainingStage):
         load_balancing: bool = False,
         router_noise: bool = True,
         recompute: bool = False,
+        compile: bool = False,
     ) -> None:
         super().__init__(fold)
         if not backbone.gates:
             raise UserError(f"{type(backbone).__name__} has no MoE layer, so there would be no routers to learn.")
+        self.compiles = compile
         self.lr = lr
         self.warmup = warmup
         self.weight_decay = weight_decay
@@ -101,14 +103,15 @@ class MultiTaskPretrainModule(TrainingStage):
         self.seed_step(self.data.seed)
         losses = torch.zeros_like(self.balance)
         probability = torch.zeros_like(self.information.probability)
-        for tasks, inputs, labels, last in self._passes(batch):
-            loss, used = self._side_by_side(self.tasks[tasks], inputs, labels)
-            share = len(labels[0]) / self.data.batch_size
-            reward = self.information.surrogate(tasks, used)
-            objective = self._balanced(loss, self.balance[tasks]).sum() - self.information_weight * reward
-            self.accumulate(share * objective + (touch(self.routers, self.readouts) if last else 0), last)
-            losses[tasks] += share * loss.detach()
-            probability[tasks] += share * used.detach()
+        with self.network.compiling(self.compiles):
+            for tasks, inputs, labels, last in self._passes(batch):
+                loss, used = self._side_by_side(self.tasks[tasks], inputs, labels)
+                share = len(labels[0]) / self.data.batch_size
+                reward = self.information.surrogate(tasks, used)
+                objective = self._balanced(loss, self.balance[tasks]).sum() - self.information_weight * reward
+                self.accumulate(share * objective + (touch(self.routers, self.readouts) if last else 0), last)
+                losses[tasks] += share * loss.detach()
+                probability[tasks] += share * used.detach()
 
         losses = self.total(losses)
         self.information.update(self.total(probability))

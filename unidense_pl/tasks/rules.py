@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from unidense_pl.hardware import numbers_beside
+
 LEVELS = 65536  # of a 16-bit file
 
 
@@ -122,7 +124,7 @@ class TextureEdges(Rule):
 
 
 def _per_channel(numbers: Sequence[float], like: Tensor) -> Tensor:
-    return like.new_tensor(numbers)[:, None, None]
+    return numbers_beside(like, numbers)[:, None, None]
 
 
 def _ramps(x: Tensor, lows: Sequence[float], highs: Sequence[float]) -> Tensor:

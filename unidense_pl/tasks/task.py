@@ -5,10 +5,13 @@ Shapes: B images, C output channels. Labels are floats of [B, channels, H, W], w
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from unidense_pl.hardware import numbers_beside
 
 
 def labelled(labels: Tensor) -> Tensor:
@@ -73,7 +76,7 @@ class Values(Task):
     def mirrored(self, labels: Tensor, flipped: Tensor) -> Tensor:
         if not self.odd_channels:
             return labels
-        odd = flipped.new_tensor([channel in self.odd_channels for channel in range(self.channels)])
+        odd = numbers_beside(flipped, [channel in self.odd_channels for channel in range(self.channels)])
         return torch.where((flipped[:, None] & odd)[..., None, None], 1 - labels, labels)
 
 
@@ -110,7 +113,7 @@ class Classes(Task):
     weights: tuple[float, ...] | None = None
 
     def pixel_loss(self, output: Tensor, labels: Tensor) -> Tensor:
-        weights = None if self.weights is None else output.new_tensor(self.weights)
+        weights = None if self.weights is None else _kept(self.weights, output.device)
         return F.cross_entropy(output, labels[:, 0].long(), weights, reduction="none")[:, None]
 
     def decode(self, output: Tensor) -> Tensor:
@@ -127,4 +130,11 @@ class Classes(Task):
         valid = super().pixel_weights(labels)
         if self.weights is None:
             return valid
-        return valid * labels.new_tensor(self.weights)[labels.nan_to_num().long()]
+        return valid * _kept(self.weights, labels.device)[labels.nan_to_num().long()]
+
+
+@cache
+def _kept(weights: tuple[float, ...], device: torch.device) -> Tensor:
+    """Sent to the device once, since a step that is replayed as a CUDA graph cannot read the host's memory."""
+    with torch.inference_mode(False):
+        return torch.tensor(weights, dtype=torch.float32).to(device, non_blocking=True)

@@ -1,0 +1,28 @@
+"""Blocks through `torch.compile`, one at a time, so that blocks of the same build and size share their kernels."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+MOST_GRAPHS = 1024  # one for each build of a block, size of its input and choice of what learns
+
+
+def run_compiled(block: Callable[..., Any], *inputs: Any) -> Any:
+    return _compiled_call()(block, *inputs)
+
+
+def _call(block: Callable[..., Any], *inputs: Any) -> Any:
+    return block(*inputs)
+
+
+@cache
+def _compiled_call() -> Callable[..., Any]:
+    compiled = torch.compile(_call, fullgraph=True, dynamic=False)
+    settings = torch._dynamo.config.patch(
+        recompile_limit=MOST_GRAPHS,
+        accumulated_recompile_limit=MOST_GRAPHS,
+        optimize_ddp=False,  # it would cut a block at each of DDP's buckets
+    )
+    return settings(compiled)
