@@ -1,6 +1,7 @@
 """Stage checkpoints: Lightning's layout with a header of ours, written atomically and read without running code."""
 
 import hashlib
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ LAST = "last.ckpt"
 BEST = "best.ckpt"
 FINAL = "final.ckpt"
 STAGE_NAMES = {"pretrain": "stage 1 (pretrain)", "meta": "stage 2 (meta)", "uniboost": "UniBoost"}
+CHUNK = 2**20  # bytes
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:
@@ -43,11 +45,31 @@ def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Tensors are mapped, not read, so looking at the header is quick."""
+def read_header(path: Path, stage: str | None = None) -> dict[str, Any]:
+    """Quick, since no tensor is read. With a `stage`, another's checkpoint is refused."""
+    header: dict[str, Any] = _mapped(path, check_tensors=False)[HEADER]
+    if stage not in (None, header["stage"]):
+        fold = "" if "uniboost" in (stage, header["stage"]) else f"fold{header['fold']}/"
+        raise UserError(
+            f"{path} is a {STAGE_NAMES[header['stage']]} checkpoint, and this needs one of {STAGE_NAMES[str(stage)]}: "
+            f"see {fold}{stage}/ in a run's folder, which `unidense-pl fit --config {stage}.yaml` writes."
+        )
+    return header
+
+
+def read_checkpoint(path: Path, with_optimizer: bool = True) -> dict[str, Any]:
+    """All of it, or only the header and the weights. Whatever it returns has been checked for damage."""
+    content = _mapped(path, check_tensors=with_optimizer)
+    if digest(content["state_dict"]) != content[HEADER]["sha256"]:
+        raise UserError(f"{path} is damaged: its weights do not have the sha256 that it records. Copy it again.")
+    return content if with_optimizer else {key: content[key] for key in (HEADER, "state_dict")}
+
+
+def _mapped(path: Path, check_tensors: bool) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"there is no checkpoint file at {path}.")
     try:
+        _check_archive(path, check_tensors)
         content = torch.load(path, "cpu", weights_only=True, mmap=True)
     except PermissionError:
         raise
@@ -60,6 +82,17 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if content[HEADER]["version"] == 1:
         content[HEADER] = _from_version_1(content[HEADER])
     return content
+
+
+def _check_archive(path: Path, check_tensors: bool) -> None:
+    """A checkpoint is a zip file. torch ignores its members' CRC-32, and zipfile checks one on reading to its end."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            is_tensor = member.filename.split("/")[1] == "data"
+            if check_tensors or not is_tensor:
+                with archive.open(member) as stream:
+                    while stream.read(CHUNK):
+                        pass
 
 
 def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
@@ -86,15 +119,8 @@ class Checkpoint:
     @classmethod
     def open(cls, path: str | Path, stage: str) -> "Checkpoint":
         path = Path(path).expanduser()
-        content = read_checkpoint(path)
-        header = content[HEADER]
-        if header["stage"] != stage:
-            fold = "" if "uniboost" in (stage, header["stage"]) else f"fold{header['fold']}/"
-            raise UserError(
-                f"{path} is a {STAGE_NAMES[header['stage']]} checkpoint, and this needs one of {STAGE_NAMES[stage]}: "
-                f"see {fold}{stage}/ in a run's folder, which `unidense-pl fit --config {stage}.yaml` writes."
-            )
-        return cls(path, header, content["state_dict"])
+        header = read_header(path, stage)
+        return cls(path, header, read_checkpoint(path, with_optimizer=False)["state_dict"])
 
     def part(self, prefix: str) -> dict[str, Tensor]:
         return {name.removeprefix(f"{prefix}."): t for name, t in self.state.items() if name.startswith(f"{prefix}.")}

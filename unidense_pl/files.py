@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from unidense_pl.errors import UserError
+from unidense_pl.locks import locked
 
 
 @contextmanager
@@ -20,23 +21,24 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """The same for a library that opens its file by name."""
+    """The same for a library that opens its file by name. Two writers of one file take turns."""
     # The file's own name may already be as long as names can be.
     partial = path.with_name(f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb+") as stream:
-            os.fsync(stream.fileno())
-        partial.replace(path)
+        with locked(partial.with_suffix(".lock")):
+            try:
+                yield partial
+                with partial.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(
             f"cannot write {path}: {error.strerror or error}. Files written earlier are intact; "
             "put that right and run the same command again."
         ) from error
-    finally:
-        if partial.is_file():
-            partial.unlink()
 
 
 def write_bytes(path: Path, content: bytes) -> None:

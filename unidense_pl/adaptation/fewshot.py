@@ -134,7 +134,7 @@ def learn_task(
     generator = torch.Generator().manual_seed(seed)
 
     def parts(rows: Tensor) -> list[tuple[Inputs, Tensor, int]]:
-        rows = rows.to(images.device, non_blocking=True)
+        rows = rows.to(images.device, non_blocking=images.is_cuda)
         if still:
             return [(inputs.take(part), labels[part], len(rows)) for part in rows.split(most)]
         moved, truths = jittered(task, images[rows], labels[rows], recipe.shift, recipe.mirror, generator)

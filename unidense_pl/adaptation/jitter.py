@@ -17,7 +17,7 @@ def jittered(
     most = int(shift * min(images.shape[-2:]))
     corners = torch.randint(2 * most + 1, (len(images), 2), generator=generator).tolist()
     flips = (torch.rand(len(images), generator=generator) < 0.5) & (mirror and task.flippable)
-    flips = flips.to(images.device, non_blocking=True)
+    flips = flips.to(images.device, non_blocking=images.is_cuda)
 
     def moved(padded: Tensor) -> Tensor:
         windows = (maps[:, y : y + height, x : x + width] for maps, (y, x) in zip(padded, corners, strict=True))

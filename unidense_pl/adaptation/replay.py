@@ -1,6 +1,7 @@
 """A step as a CUDA graph: recorded once, and then repeated without Python."""
 
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -30,6 +31,10 @@ class Replayed(Generic[Batch]):
 
     def __call__(self, batch: Batch) -> Tensor:
         """The result holds until the next call."""
+        with torch.cuda.device(_tensors(batch)[0].device):
+            return self._take(batch)
+
+    def _take(self, batch: Batch) -> Tensor:
         shape = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(batch))
         if shape not in self.seen:
             self.seen.add(shape)
@@ -46,9 +51,17 @@ class Replayed(Generic[Batch]):
         own = tree_map_only(Tensor, torch.empty_like, batch)
         graph = torch.cuda.CUDAGraph()
         # Other threads may go on using the GPU, as the loader's does to pin memory.
-        with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(
+            graph, self.pool, _side_stream(torch.cuda.current_device()), capture_error_mode="thread_local"
+        ):
             result = self.step(own)
         return _Recording(graph, _tensors(own), result)
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """torch's own is on whichever GPU recorded first."""
+    return torch.cuda.Stream(device)
 
 
 def _tensors(batch: Any) -> list[Tensor]:

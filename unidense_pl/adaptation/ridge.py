@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unidense_pl.hardware import full_precision
+from unidense_pl.hardware import full_precision, in_float64
 from unidense_pl.models.readout import Features, Readout
 from unidense_pl.tasks.task import Classes, Task, Values
 
@@ -139,7 +139,7 @@ def _moments(features: Features, labels: tuple[Tensor, Tensor], kernel: int) -> 
         down = _upsampling(features.coarse.shape[-2], height, fine.device)
         across = _upsampling(features.coarse.shape[-1], width, fine.device)
 
-    gram = fine.new_zeros(())  # the moments of all columns but the coarse inputs
+    gram = in_float64(fine.new_zeros(()))  # the moments of all columns but the coarse inputs
     pooled = fine.new_zeros(())  # those columns, weighted and summed onto the coarse grid
     band = max(1, BAND_PIXELS // width)
     for top in range(0, height, band):
@@ -147,18 +147,18 @@ def _moments(features: Features, labels: tuple[Tensor, Tensor], kernel: int) -> 
         patches = F.unfold(padded[..., top : top + band + kernel - 1, :], kernel)[0]
         columns = torch.cat([patches, extra[0, :, rows].flatten(1)])
         weighted = columns * weights[0, :, rows].flatten(1)
-        gram = gram + (weighted @ columns.T).double()
+        gram = gram + in_float64(weighted @ columns.T)
         if features.coarse is not None:
             pooled = pooled + down[rows].T @ weighted.unflatten(1, (-1, width)) @ across
     if features.coarse is None:
         return gram
 
-    cross = (pooled.flatten(1) @ coarse).double()
+    cross = in_float64(pooled.flatten(1) @ coarse)
     size = len(gram) + coarse.shape[1]
     moments = gram.new_empty(size, size)
     # The coarse inputs go in the middle, after the fine ones and before the 1 and the targets.
     middle = slice(len(patches), -extra.shape[1])
-    ends = torch.arange(len(gram), device=fine.device)
+    ends = torch.arange(len(gram), device=gram.device)
     ends[len(patches) :] += coarse.shape[1]
     moments[middle, middle] = coarse.T @ (_overlap(down, across, weights[0, 0]) @ coarse)
     moments[ends, middle] = cross

@@ -64,10 +64,11 @@ def run_stage(command: str, arguments: list[str]) -> None:
                 files.append(Path(scratch, f"{len(files)}-{Path(name).name}"))
                 files[-1].write_text(yaml.safe_dump(layer, sort_keys=False))
         cli = runner(command, module_class, overlays, [*(f"--config={file}" for file in files), *rest])
-    if command == "test":
-        cli.test()
-    else:
-        cli.fit()
+    with cli.held:
+        if command == "test":
+            cli.test()
+        else:
+            cli.fit()
     if torch.distributed.is_initialized():
         torch.distributed.barrier()  # or another node could start the next stage before its checkpoint exists
         torch.distributed.destroy_process_group()

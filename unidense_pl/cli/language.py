@@ -12,7 +12,7 @@ from unidense_pl.cli.run_cli import RunCLI
 from unidense_pl.cli.runs import fingerprint, result_settings
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_json
-from unidense_pl.hardware import best_device, best_precision
+from unidense_pl.hardware import best_precision
 from unidense_pl.labels.encodings import encoding_from
 from unidense_pl.language.data import Fold, UniBoostData
 from unidense_pl.language.module import UniBoostModule
@@ -67,13 +67,13 @@ class UniBoostCLI(RunCLI):
         trained_on = "rendered rooms" if header["rendered"] else "other data than rendered rooms"
         results = {}
         print(f"Scored on {data.note}, at {header['size']} pixels; trained on {trained_on}.")
-        network.to(device := best_device())
+        network.to(self.device)
         for title, source in sets.items():
             own_head = isinstance(source, Measured | Restored)
             if title not in network.channels if own_head else source.task not in header["tasks"]:
                 print(f"\n{title}: not scored, since the checkpoint was not trained for it.")
                 continue
-            with best_precision(device):
+            with best_precision(self.device):
                 scores = score(network, header, title, source)
             results[title] = {"task": source.task, "images": len(source), "scores": scores}
             means = {row: cells for row, cells in scores.items() if not row.startswith("IoU")}

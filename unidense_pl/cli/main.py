@@ -87,11 +87,16 @@ def _parser() -> argparse.ArgumentParser:
     def own_code(add: Callable[..., object]) -> None:
         add("--import", action="append", default=[], dest="modules", metavar="MODULE", help=imports.HELP)
 
+    def hardware(add: Callable[..., object]) -> None:
+        add("--device", help="cpu, cuda, cuda:NUMBER or mps (default: a CUDA GPU if there is one)")
+
     def task_command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
         add = command(name, run, summary)
         add("task", type=_path, help="a file written by adapt")
         add("--checkpoint", type=_path, help="where the task's checkpoint is, if it has moved")
+        add("--backbone", help="the same for a task without a checkpoint, as local-dir:FOLDER or a timm name")
         own_code(add)
+        hardware(add)
         return add
 
     def labelled(add: Callable[..., object], folder: str) -> None:
@@ -123,6 +128,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--checkpoint", type=_path, help="a stage 2 checkpoint (default: none, and a pretrained ViT)")
     own_code(add)
     add("--backbone", help="that ViT, as a timm name or local-dir:FOLDER (default: DINOv2-S)")
+    hardware(add)
     add("--seed", type=seed, default=0)
 
     add = task_command("predict", _predict, "apply a task file to images")
@@ -145,12 +151,14 @@ def _parser() -> argparse.ArgumentParser:
     add("images", type=_path, help="an image, or a folder of them")
     add("--classes", required=True, metavar="NAMES", help='as "chair,floor,wall"; their ids count from 1')
     add("--out", type=_path, required=True, metavar="DIR", help="where the masks go")
+    hardware(add)
 
     add = command("describe", _describe, "caption images, answer a question about each, or name its class")
     add("checkpoint", type=_path, help="a checkpoint written by fit --config uniboost.yaml")
     add("images", type=_path, help="an image, or a folder of them")
     add("--question", help='as "what colour is the chair?"')
     add("--classes", metavar="NAMES", help='to choose one from, as "chair,bed"')
+    hardware(add)
 
     add = command("render", _render, "make synthetic rooms, in Taskonomy's own files and layout")
     add("--out", type=_path, required=True, metavar="RAW")
@@ -186,10 +194,12 @@ def _render(arguments: argparse.Namespace) -> None:
 
 def _prepare(arguments: argparse.Namespace) -> None:
     from unidense_pl.data.packing import Packing
+    from unidense_pl.locks import sole_writer
 
     packing = Packing(arguments.out, arguments.size, arguments.shard_views, arguments.workers)
     own = arguments.source.is_file() or arguments.source.suffix in (".yaml", ".yml")
-    print(_heavy("data.own.prepare" if own else "data.taskonomy.prepare").prepare(arguments.source, packing))
+    with sole_writer(arguments.out):
+        print(_heavy("data.own.prepare" if own else "data.taskonomy.prepare").prepare(arguments.source, packing))
 
 
 def _report(arguments: argparse.Namespace) -> None:
@@ -205,14 +215,15 @@ def _adapt(arguments: argparse.Namespace) -> None:
 
     check_replaceable(arguments.out)
     about_labels = "images", "labels", "kind", "ignore", "empty"
-    about_learning = "checkpoint", "backbone", "flip", "size", "tile", "validate", "seed"
+    about_learning = "checkpoint", "backbone", "flip", "size", "tile", "validate", "seed", "device"
     options = {name: getattr(arguments, name) for name in (*about_labels, *about_learning)}
     adapt(arguments.support, **options, report=partial(print, flush=True)).save(arguments.out)
     print(f"Wrote {arguments.out}. Next: unidense-pl predict {shlex.quote(str(arguments.out))} IMAGES --out DIR")
 
 
 def _load(arguments: argparse.Namespace) -> "Predictor":
-    return _heavy("predictor.predictor").load(arguments.task, arguments.checkpoint)
+    load = _heavy("predictor.predictor").load
+    return load(arguments.task, arguments.checkpoint, backbone=arguments.backbone, device=arguments.device)
 
 
 def _predict(arguments: argparse.Namespace) -> None:
@@ -224,7 +235,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _segment(arguments: argparse.Namespace) -> None:
-    segmenter = _heavy("language.prediction").Segmenter(arguments.checkpoint, arguments.classes)
+    segmenter = _heavy("language.prediction").Segmenter(arguments.checkpoint, arguments.classes, arguments.device)
     print(f"Ids: {segmenter.legend()}", flush=True)
     _write_predictions(segmenter, arguments.images, arguments.out)
 
@@ -236,8 +247,9 @@ def _describe(arguments: argparse.Namespace) -> None:
 
     failures: list[str] = []
     describe = _heavy("language.prediction").describe
+    device = _heavy("hardware").chosen_device(arguments.device)
     for image, text in describe(
-        arguments.checkpoint, arguments.images, arguments.question, arguments.classes, failures
+        arguments.checkpoint, arguments.images, arguments.question, arguments.classes, failures, device
     ):
         announce(f"{image}\t{text}")
     _report_failures(failures)

@@ -1,6 +1,7 @@
 """LightningCLI for one run: it parses at once, builds the model only if there is work to do, and resumes."""
 
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,10 +13,11 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from unidense_pl.checkpoints import FINAL, LAST
 from unidense_pl.cli.runs import fingerprint, saved_progress
-from unidense_pl.cli.trainer import FIXED_TRAINER, check_monitors, check_trainer, make_trainer, say
+from unidense_pl.cli.trainer import FIXED_TRAINER, check_monitors, check_trainer, make_trainer, say, settle_hardware
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
 from unidense_pl.training.checkpointing import UNFINISHED, KeepCheckpoints, stopped_early, write_final
+from unidense_pl.training.claim import ClaimFolder
 from unidense_pl.training.ddp import RankedModule
 
 DEFAULT_NAME = "unidense"
@@ -31,6 +33,7 @@ class RunCLI(LightningCLI):
         self.command = command
         self.module_class = module_class
         self.overlays = overlays
+        self.held = ExitStack()  # the lock on the run's folder, once there is work to do
         super().__init__(
             self.models,
             self.data_class,
@@ -49,6 +52,7 @@ class RunCLI(LightningCLI):
         add("--name", type=str, default=DEFAULT_NAME, help="The run lives in RUNS/NAME.")
         add("--runs", type=str, default="runs", help="The folder of all runs.")
         add("--seed_everything", "--seed", type=int, default=0, help="Seeds weights, noise and data.")
+        add("--device", type=str | None, help="cpu, cuda for all GPUs, cuda:NUMBER for one, or mps.")
         add("--wandb", type=Literal["offline", "online"] | None, help="Also log to Weights & Biases.")
         if self.module_class.stage != "test":
             add("--save_minutes", type=float, default=30.0, help="The longest time between two saves of last.ckpt.")
@@ -61,6 +65,7 @@ class RunCLI(LightningCLI):
         if not 0 <= self.config.seed_everything < 2**32:
             raise UserError("--seed must be from 0 to 4294967295.")
         check_trainer(self.config.trainer)
+        self.device = settle_hardware(self.config.trainer, self.config.device)
         for key, value in self.config.model.items():
             if type(value) in (int, float) and not 0 <= value < math.inf:
                 raise UserError(f"model.{key.replace('init_args.', '')} is {value}, and must be 0 or more.")
@@ -74,7 +79,8 @@ class RunCLI(LightningCLI):
         saved = saved_progress(folder, settings)
         if saved is None or saved["step"] < saved["steps"]:
             say(f"Training in {folder}" + (f", from step {saved['step']}." if saved else "."), flush=True)
-            trainer = self.build(folder, settings, KeepCheckpoints(folder, settings, self.config.save_minutes))
+            keeper = KeepCheckpoints(folder, settings, self.config.save_minutes)
+            trainer = self.build(folder, settings, keeper, saved=saved)
             trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=folder / LAST if saved else None)
             if stopped_early(trainer):
                 say(f"Stopped early, at step {trainer.global_step} of {trainer.max_steps}.")
@@ -102,7 +108,8 @@ class RunCLI(LightningCLI):
         except ValueError as error:
             raise UserError(_gist(error)) from error
 
-    def build(self, folder: Path, settings: dict[str, Any], *callbacks: Any) -> Trainer:
+    def build(self, folder: Path, settings: dict[str, Any], *callbacks: Any, saved: object = None) -> Trainer:
+        """`saved` is the progress that the folder held when this command looked."""
         config = self.config
         built = self.instantiate()
         self.model = built.model
@@ -115,18 +122,26 @@ class RunCLI(LightningCLI):
         check_monitors(options, self.model)
         self.model.gradient_clip_val = options.pop("gradient_clip_val")
         self.model.gradient_clip_algorithm = options.pop("gradient_clip_algorithm") or "norm"
-        trainer = make_trainer(options, folder, callbacks, self._wandb(folder, settings))
-        rank_zero_only(write_bytes)(folder / "config.yaml", self.parser.dump(config).encode())
-        return trainer
+        dumped = self.parser.dump(config).encode()
+
+        def begin() -> None:
+            if saved_progress(folder, settings) != saved:
+                raise UserError(f"another unidense-pl has just written to {folder}. Run this command again.")
+            write_bytes(folder / "config.yaml", dumped)
+
+        claim = ClaimFolder(folder, self.held, begin)
+        return make_trainer(options, folder, [claim, *callbacks], self._wandb(folder, settings))
 
     def _wandb(self, folder: Path, settings: dict[str, Any]) -> list[WandbLogger]:
         config = self.config
         if config.wandb is None:
             return []
         name = self.folder().relative_to(Path(config.runs).expanduser()).as_posix()
-        identity = fingerprint({"folder": str(folder.absolute()), **settings})  # a resumed run continues its charts
+        # Each job is a W&B run of its own, in one group. Under one id, a deleted run would block it for ever, and
+        # offline parts would replace each other when they are uploaded.
+        group = f"{name[-100:]} {fingerprint({'folder': str(folder.absolute()), **settings})}"
         offline = config.wandb == "offline"
-        return [WandbLogger(name, folder, id=identity, offline=offline, project="unidense-pl", config=settings)]
+        return [WandbLogger(name, folder, group=group, offline=offline, project="unidense-pl", config=settings)]
 
 
 def _gist(error: Exception) -> str:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unidense_pl.checkpoints import FINAL, HEADER, LAST, STAGE_NAMES, read_checkpoint
+from unidense_pl.checkpoints import FINAL, LAST, STAGE_NAMES, read_header
 from unidense_pl.errors import UserError
 
-# The model's settings decide a result too, except where its checkpoint is and how it uses memory.
+# The model's settings decide a result too, except where its checkpoint is and how it uses the hardware.
+FREE = ".checkpoint", ".recompute", ".compile"
 TRAINER = "trainer.max_steps trainer.max_epochs trainer.gradient_clip_val trainer.gradient_clip_algorithm"
 DECISIVE = {
     "pretrain": f"data.batch_size data.val_views {TRAINER}",
@@ -53,7 +54,7 @@ def result_settings(stage: str, flat: Mapping[str, Any]) -> dict[str, Any]:
     settings = {
         key.replace(".init_args", ""): json.loads(json.dumps(value, default=str))
         for key, value in sorted(flat.items())
-        if key in decisive or (key.startswith("model.") and not key.endswith((".checkpoint", ".recompute")))
+        if key in decisive or (key.startswith("model.") and not key.endswith(FREE))
     }
     return {key: value for key, value in settings.items() if (key, value) not in UNRECORDED.items()}
 
@@ -67,7 +68,7 @@ def saved_progress(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any] 
     path = next((path for path in (folder / FINAL, folder / LAST) if path.exists()), None)
     if path is None:
         return None
-    header: dict[str, Any] = read_checkpoint(path)[HEADER]
+    header = read_header(path)
     saved = UNRECORDED | header["settings"]
     settings = UNRECORDED | dict(settings)
     # A setting that only one side knows came with another release.

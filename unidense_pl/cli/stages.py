@@ -9,7 +9,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_only
 
-from unidense_pl.checkpoints import Checkpoint
+from unidense_pl.checkpoints import read_header
 from unidense_pl.cli.configs import STAGES
 from unidense_pl.cli.run_cli import DEFAULT_NAME, RunCLI
 from unidense_pl.cli.runs import earlier_checkpoint, fingerprint, result_settings, stage_folder
@@ -94,7 +94,7 @@ class StageCLI(RunCLI):
         identities = {}
         if stage := self.module_class.starts_from(config.model.init_args):
             config.checkpoint = config.checkpoint or str(self._earlier_checkpoint(stage))
-            header = Checkpoint.open(config.checkpoint, stage).header
+            header = read_header(Path(config.checkpoint).expanduser(), stage)
             config.model.init_args.checkpoint = config.checkpoint
             config.data.size = config.data.size or header["size"]
             identities["checkpoint sha256"] = header["sha256"]

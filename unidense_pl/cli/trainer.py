@@ -1,6 +1,7 @@
 """From a config's `trainer` section to a Trainer that fits this machine and the stages."""
 
 import math
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -10,13 +11,14 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from unidense_pl.errors import UserError
-from unidense_pl.hardware import best_device, has_bf16
-from unidense_pl.training.checkpointing import AtomicCheckpointIO
+from unidense_pl.hardware import chosen_device, has_bf16, usable_gpus
+from unidense_pl.training.checkpoint_files import CheckpointFiles
 from unidense_pl.training.dashboard import Dashboard
 
 # The stages depend on these, so they are not settings.
@@ -58,6 +60,8 @@ def check_trainer(options: Any) -> None:
         raise UserError(f"trainer.gradient_clip_val is {options['gradient_clip_val']}, and must be 0 or more.")
     if options["gradient_clip_algorithm"] not in (None, "norm", "value"):
         raise UserError("trainer.gradient_clip_algorithm must be norm or value.")
+    if any(word in str(options["strategy"]) for word in ("ddp_spawn", "ddp_fork", "ddp_notebook")):
+        raise UserError(f"trainer.strategy {options['strategy']} would lose the ranks' results. Use ddp.")
     if options["precision"] not in (None, "bf16-mixed", "32-true", 32, "32"):
         raise UserError("trainer.precision must be bf16-mixed or 32-true: adaptation has no loss scaling.")
 
@@ -73,27 +77,61 @@ def check_monitors(options: dict[str, Any], module: object) -> None:
             raise UserError(f"{type(callback).__name__} monitors {monitor}, which is not logged. Use val/loss.")
 
 
+def settle_hardware(options: Any, name: str | None) -> torch.device:
+    """Make a trainer's `options` name their device and the precision that it will have. `name` is from --device."""
+    if name is None and options["accelerator"] in ("auto", "gpu"):
+        device = chosen_device("cuda" if options["accelerator"] == "gpu" else None)
+    else:
+        device = chosen_device(name or options["accelerator"])
+    options["accelerator"] = device.type
+    if name is not None and ":" in name:
+        options["devices"] = [device.index]
+    elif device.type == "cuda" and options["devices"] == "auto" and len(usable_gpus()) < torch.cuda.device_count():
+        options["devices"] = usable_gpus()
+    if options["precision"] == "bf16-mixed" and not has_bf16(device):
+        say(f"This {device.type.upper()} has no native bf16, so the run is in fp32.", flush=True)
+    if options["precision"] != "bf16-mixed" or not has_bf16(device):
+        options["precision"] = "32-true"
+    return device
+
+
 def make_trainer(
     options: dict[str, Any], folder: Path, callbacks: Sequence[Callback], loggers: Sequence[Logger]
 ) -> Trainer:
-    if options["accelerator"] == "auto":
-        options["accelerator"] = best_device().type
-    device = torch.device("cpu") if options["accelerator"] == "cpu" else best_device()
-    if options["precision"] == "bf16-mixed" and not has_bf16(device):
-        say(f"This {device.type.upper()} has no native bf16, so the run is in fp32.", flush=True)
-        options["precision"] = "32-true"
-    if options["strategy"] == "ddp":
-        # Ranks of stage 3 meet only at the end, and may have hours more or less to do.
-        options["strategy"] = DDPStrategy(gradient_as_bucket_view=True, timeout=timedelta(hours=6))
     options["callbacks"] = [*_as_list(options["callbacks"]), Dashboard(folder), *callbacks]
     options["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in options["callbacks"])
-    options["plugins"] = [*_as_list(options["plugins"]), AtomicCheckpointIO()]
+    options["plugins"] = [*_with_environment(_as_list(options["plugins"])), CheckpointFiles()]
     options["logger"] = [*_as_list(options["logger"]), *loggers] or False
     options["default_root_dir"] = options["default_root_dir"] or folder
     try:
+        if options["strategy"] == "ddp":
+            options["strategy"] = _data_parallel(options)
         return Trainer(**options)
     except (MisconfigurationException, ValueError) as error:
         raise UserError(f"the trainer settings do not work: {error}") from error
+
+
+def _with_environment(plugins: list[Any]) -> list[Any]:
+    """Under SLURM, Lightning takes each task for a rank. A job's only task has to start the other ranks itself."""
+    only_task = os.environ.get("SLURM_NTASKS") == "1" and not TorchElasticEnvironment.detect()
+    if only_task and not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+        return [*plugins, LightningEnvironment()]
+    return plugins
+
+
+def _data_parallel(options: dict[str, Any]) -> DDPStrategy | str:
+    """One device needs no DDP, and so no NCCL, which Windows lacks."""
+    hardware = {key: options[key] for key in ("accelerator", "devices", "num_nodes", "plugins")}
+    trial = Trainer(**hardware, logger=False, enable_checkpointing=False)
+    if trial.num_devices * trial.num_nodes == 1 and not _has_peers():
+        return "auto"
+    # Ranks of stage 3 meet only at the end, and may have hours more or less to do.
+    return DDPStrategy(gradient_as_bucket_view=True, timeout=timedelta(hours=6))
+
+
+def _has_peers() -> bool:
+    """Whether a launcher has started more processes, which must not each train alone."""
+    return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"))
 
 
 def _as_list(value: Any) -> list[Any]:

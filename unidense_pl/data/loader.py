@@ -92,7 +92,7 @@ def plan_loader(read: Callable[[Any], Any], steps: Steps, workers: int) -> DataL
         collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=torch.cuda.is_available(),
-        worker_init_fn=_outlast_sigterm,
+        worker_init_fn=_outlast_signals,
     )
 
 
@@ -126,7 +126,7 @@ class StreamLoader:
         workers = min(self.workers, len(self.lanes))
         dataset = _Lanes(self.stream, self.first_step(), self.lanes)
         loader = DataLoader(
-            dataset, batch_size=None, collate_fn=_unchanged, num_workers=workers, worker_init_fn=_outlast_sigterm
+            dataset, batch_size=None, collate_fn=_unchanged, num_workers=workers, worker_init_fn=_outlast_signals
         )
         parts = iter(loader)
         while True:
@@ -139,8 +139,9 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def _outlast_sigterm(_: int) -> None:
-    """Schedulers signal every process of a job, and a dead worker would stop the trainer before it has saved."""
+def _outlast_signals(_: int) -> None:
+    """Schedulers and Ctrl-C signal all of a job's processes. A dead worker would stop the trainer before it saves."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):
         return
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

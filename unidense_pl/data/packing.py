@@ -23,6 +23,7 @@ from unidense_pl.data.manifest import FORMAT, MANIFEST, SPLITS, VERSION, Index, 
 from unidense_pl.data.members import SUFFIX, Pixels, encode_member
 from unidense_pl.errors import UserError
 from unidense_pl.files import atomic, write_bytes, write_json
+from unidense_pl.locks import FOLDER_LOCK
 from unidense_pl.parallel import parallel_map
 from unidense_pl.progress import progress
 
@@ -116,7 +117,7 @@ def write_manifest(packing: Packing, packed: Packed, **content: Any) -> None:
 def check_out(out: Path) -> None:
     """Shards go into a new folder, or one of shards."""
     claimed = (out / RECORDS / "plan.json").is_file()
-    if not claimed and out.exists() and any(path.name != RECORDS for path in out.iterdir()):
+    if not claimed and out.exists() and any(path.name not in (RECORDS, FOLDER_LOCK) for path in out.iterdir()):
         raise UserError(f"{out} holds other files. Choose a new folder for --out.")
 
 

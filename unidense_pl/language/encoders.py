@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unidense_pl.errors import UserError
+from unidense_pl.errors import UserError, first_line
 from unidense_pl.models.backbone import resize
 
 try:
@@ -30,10 +30,11 @@ def _loading(source: str, kind: str) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError, AttributeError) as error:
-        first_line = str(error).strip().partition("\n")[0]
+    except UserError:
+        raise
+    except Exception as error:  # a download that breaks off raises the HTTP library's own errors
         raise UserError(
-            f"cannot load {source!r} as {kind} ({first_line[:200]}). Check the name; without "
+            f"cannot load {source!r} as {kind} ({first_line(error)[:200]}). Check the name; without "
             "a network, run `hf download NAME --local-dir FOLDER` elsewhere and give the folder."
         ) from error
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unidense_pl.adaptation.loop import precast
 from unidense_pl.errors import UserError
-from unidense_pl.hardware import best_device, best_precision
+from unidense_pl.hardware import Device, best_precision, chosen_device
 from unidense_pl.labels.encodings import ClassEncoding, show
 from unidense_pl.labels.listing import list_images, other_files
 from unidense_pl.labels.rasters.raster import Picture, Size
@@ -28,11 +28,10 @@ from unidense_pl.predictor.previews import class_colours
 BATCH = 8
 
 
-def _load(checkpoint: Path, task: str) -> tuple[UniBoost, dict[str, Any]]:
+def _load(checkpoint: Path, task: str, device: torch.device) -> tuple[UniBoost, dict[str, Any]]:
     network, header = UniBoost.load(checkpoint)
     if task not in header["tasks"]:
         raise UserError(f"{checkpoint} was not trained for {task}, only for {', '.join(header['tasks'])}.")
-    device = best_device()
     with best_precision(device):
         network.image = precast(network.to(device).image)
     return network, header
@@ -43,13 +42,14 @@ class Segmenter(DensePredictor):
 
     encoding: ClassEncoding
 
-    def __init__(self, checkpoint: Path, classes: str) -> None:
+    def __init__(self, checkpoint: Path, classes: str, device: Device = None) -> None:
+        target = chosen_device(device)
         names = typed_names(classes)
         if BACKGROUND in names:
             raise UserError(f"leave {BACKGROUND} out of --classes: it is whatever no name fits, and has the id 0.")
-        self.network, self.header = _load(checkpoint, Segments.task)
+        self.network, self.header = _load(checkpoint, Segments.task, target)
         self.network.text.check_readable(names)
-        with best_precision(best_device()):
+        with best_precision(target):
             self.names = self.network.embed(names)
         codes = [[number] for number in range(1 + len(names))]
         shares = [1.0] * (1 + len(names))
@@ -60,6 +60,10 @@ class Segmenter(DensePredictor):
     def legend(self) -> str:
         colours = map(show, [[0, 0, 0], *self.colours])
         return ", ".join(f"{title} ({colour})" for title, colour in zip(self.encoding.titles, colours, strict=True))
+
+    @property
+    def device(self) -> torch.device:
+        return self.names.device
 
     @property
     def identity(self) -> str:
@@ -79,7 +83,7 @@ class Segmenter(DensePredictor):
 
 
 def describe(
-    checkpoint: Path, images: Path, question: str | None, classes: str | None, failures: list[str]
+    checkpoint: Path, images: Path, question: str | None, classes: str | None, failures: list[str], device: torch.device
 ) -> Iterator[tuple[Path, str]]:
     """Each image's caption, answer or class. Why an image could not be read goes into `failures`."""
     sources, others = list_images(images)
@@ -95,9 +99,8 @@ def describe(
         task = Classified.task
     else:
         task = Captions.task
-    network, header = _load(checkpoint, task)
+    network, header = _load(checkpoint, task, device)
     size = header["size"], header["size"]
-    device = best_device()
     with best_precision(device):
         say = _speaker(network, question, names)
     prepared = readable(lambda source: Scene.rgb(source).tensor(size), sources, failures)

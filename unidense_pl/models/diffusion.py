@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from unidense_pl.errors import UserError
+from unidense_pl.errors import UserError, first_line
 from unidense_pl.models.convolution import Residual, Upsampler
 
 SD15 = "stable-diffusion-v1-5/stable-diffusion-v1-5"
@@ -30,9 +30,9 @@ def load_part(class_name: str, source: str, subfolder: str | None, config: dict[
             )
         if report["missing_keys"]:  # diffusers would leave them random
             raise ValueError(f"it lacks {sorted(report['missing_keys'])[0]}")
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a download that breaks off raises the HTTP library's own errors
         raise UserError(
-            f"cannot load the {subfolder or 'VAE'} weights of {source!r} ({str(error).splitlines()[0]}). "
+            f"cannot load the {subfolder or 'VAE'} weights of {source!r} ({first_line(error)}). "
             f"On a machine with a network, run `hf download {SD15} unet/config.json vae/config.json "
             "{unet,vae}/diffusion_pytorch_model.safetensors --local-dir sd15`, then pass "
             "`--model.backbone.source sd15`. `--config small.yaml` runs without Stable Diffusion."

@@ -59,7 +59,7 @@ class UniDense(nn.Module):
 
     @contextmanager
     def compiling(self, enabled: bool) -> Iterator[None]:
-        """Passes inside run compiled blocks. Each new size of a batch compiles anew, so this is for those that recur."""
+        """Passes inside run compiled blocks. Each size of batch compiles anew, so this is for those that recur."""
         self.backbone.compiled = self.head.compiled = enabled
         try:
             yield

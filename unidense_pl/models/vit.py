@@ -6,11 +6,11 @@ from typing import Any
 
 import timm
 import torch
-from timm.layers import Attention, Mlp
+from timm.layers import Attention, Mlp, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from unidense_pl.errors import UserError
+from unidense_pl.errors import UserError, first_line
 from unidense_pl.hardware import numbers_beside
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.moe.convert import Affine, convert_attention, convert_mlp
@@ -18,6 +18,7 @@ from unidense_pl.moe.layers import MoEBlock, attend
 from unidense_pl.moe.router import Router, Usage
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
+LOCAL = "local-dir:"  # timm's prefix for a folder
 EVEN_DEPTHS = 3, 6, 9, 12
 
 
@@ -122,12 +123,14 @@ def _pretrained(source: str) -> Any:
         vit = _create(source, pretrained=True)
     except TypeError:  # other families do not take a ViT's arguments
         vit = None
-    except (OSError, RuntimeError, ValueError) as error:
+    except Exception as error:  # a download that breaks off raises the HTTP library's own errors
         raise UserError(
-            f"cannot load the timm weights {source!r} ({str(error).splitlines()[0]}). Check the name; without a "
-            f"network, run `hf download timm/{DINOV2_SMALL} --local-dir FOLDER` elsewhere and use `local-dir:FOLDER`."
+            f"cannot load the timm weights {source!r} ({first_line(error)}). Check the name, or try again. Without a "
+            f"network, run `hf download timm/{DINOV2_SMALL} --local-dir FOLDER` elsewhere, and pass "
+            f"`--backbone {LOCAL}FOLDER`, or to `fit` `--model.backbone.source {LOCAL}FOLDER`."
         ) from error
-    if type(vit) is not VisionTransformer or not all(map(_is_plain, vit.blocks)):
+    has_patches = type(vit) is VisionTransformer and type(vit.patch_embed) is PatchEmbed  # a hybrid has a CNN there
+    if not has_patches or not all(map(_is_plain, vit.blocks)):
         raise UserError(f"{source!r} is not a plain ViT, so it cannot be converted. Use one such as {DINOV2_SMALL}.")
     return vit
 

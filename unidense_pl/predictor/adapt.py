@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from unidense_pl.errors import UserError
+from unidense_pl.hardware import Device, chosen_device
 from unidense_pl.labels.encodings import KINDS, ClassEncoding, Kind
 from unidense_pl.labels.inference import Ignore, parse_ignore
 from unidense_pl.labels.pairs import Pictures, gather_pairs
@@ -39,6 +40,7 @@ def adapt(
     empty: bool = False,
     validate: bool = False,
     seed: int = 0,
+    device: Device = None,
     report: Callable[[str], None] | None = print,
 ) -> Predictor:
     """Learn a task from labelled images.
@@ -57,6 +59,7 @@ def adapt(
         empty: True if images without any annotation show only background. Otherwise they are left out.
         validate: Also estimate the score by holding out support images, as the predictor's `validation`.
         seed: The same input and seed give the same predictor.
+        device: `cpu`, `cuda`, `cuda:1` or `mps`. By default the first CUDA GPU that torch supports, or else the CPU.
         report: Is told what was understood, before any training. None also hides progress.
     """
     say = report or (lambda _: None)
@@ -68,6 +71,7 @@ def adapt(
         raise UserError(f"tile is {tile!r}, and must be 0, or from {TILES[0]} to {TILES[-1]}.")
     if checkpoint is not None and backbone is not None:
         raise UserError("a checkpoint brings its own backbone. Give one of the two.")
+    target = chosen_device(device)
     pairs = gather_pairs(support, images, labels, empty)
     for line in pairs.report():
         say(line)
@@ -88,7 +92,7 @@ def adapt(
         if remark:
             say(remark)
 
-    base = Base.chosen(checkpoint, backbone, examples.encoding)
+    base = Base.chosen(checkpoint, backbone, examples.encoding).to(target)
     flip = flip and examples.encoding.flippable
     plan = make_plan(base, examples, flip, size)
     learn = partial(fit, base=base, plan=plan, scale=scale, flip=flip, seed=seed, report=report)

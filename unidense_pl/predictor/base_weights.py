@@ -1,8 +1,11 @@
 """The weights that a user's task builds on: a stage 2 checkpoint, or a pretrained ViT."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from unidense_pl.adaptation.fewshot import Recipe
 from unidense_pl.checkpoints import Checkpoint, digest
@@ -11,7 +14,7 @@ from unidense_pl.labels.encodings import ClassEncoding, Encoding, SoftEncoding
 from unidense_pl.models.heads import BareHead
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
-from unidense_pl.models.vit import DINOV2_SMALL, ViTBackbone
+from unidense_pl.models.vit import DINOV2_SMALL, LOCAL, ViTBackbone
 
 VALUE_DEPTHS = 8, 10, 11, 12
 CLASS_DEPTHS = 2, *VALUE_DEPTHS  # an early block still holds colour and texture
@@ -25,20 +28,36 @@ class Base:
     recipe: Recipe = Recipe(steps=0)
     trained_size: int = 0
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
+    def to(self, device: torch.device) -> "Base":
+        self.network.to(device)
+        if self.meta is not None:
+            self.meta.to(device)
+        return self
+
     @classmethod
     def chosen(cls, checkpoint: str | Path | None, backbone: str | None, encoding: Encoding) -> "Base":
         if checkpoint is not None:
             return cls._from_checkpoint(checkpoint)
         # Before stage 1 an expert's copies would be identical, and routers would have nothing to choose between.
         depths = CLASS_DEPTHS if isinstance(encoding, ClassEncoding | SoftEncoding) else VALUE_DEPTHS
-        vit = ViTBackbone(backbone or DINOV2_SMALL, depths)
+        vit = ViTBackbone(_anchored(backbone or DINOV2_SMALL), depths)
         return cls._pretrained(UniDense(vit, BareHead(vit)))
 
     @classmethod
-    def recorded(cls, wanted: dict[str, Any], checkpoint: str | Path | None, task: str | Path) -> "Base":
-        """The base with the identity that a task file holds. `checkpoint` says where it is now."""
+    def recorded(
+        cls, wanted: dict[str, Any], checkpoint: str | Path | None, backbone: str | None, task: str | Path
+    ) -> "Base":
+        """The base with the identity that a task file holds. `checkpoint` or `backbone` says where it is now."""
+        if backbone is not None and (checkpoint is not None or "architecture" not in wanted):
+            raise UserError(f"a checkpoint brings its own backbone, and {task} builds on {wanted['name']}.")
         if checkpoint is None and "architecture" in wanted:
-            base = cls._pretrained(UniDense.pretrained(wanted["architecture"]))
+            architecture = copy.deepcopy(wanted["architecture"])
+            architecture["backbone"]["arguments"]["source"] = _anchored(backbone or wanted["name"])
+            base = cls._pretrained(UniDense.pretrained(architecture))
         elif checkpoint is None and not Path(wanted["name"]).is_file():
             raise UserError(
                 f"{task} builds on {wanted['name']}, which is not there. Say where it is with --checkpoint."
@@ -65,3 +84,9 @@ class Base:
         name = network.backbone.arguments["source"]
         sha256 = digest(network.backbone.state_dict())
         return cls(network, None, {"name": name, "sha256": sha256, "architecture": network.architecture()})
+
+
+def _anchored(source: str) -> str:
+    """A folder by its whole path, so that the task file works from any other."""
+    folder = Path(source.removeprefix(LOCAL)).expanduser()
+    return f"{LOCAL}{folder.absolute()}" if source.startswith(LOCAL) else source

@@ -11,7 +11,7 @@ from torch import Tensor
 from unidense_pl.adaptation.fewshot import learn_task, seeded_weights, task_model
 from unidense_pl.adaptation.ridge import Ridge
 from unidense_pl.errors import UserError
-from unidense_pl.hardware import best_device, best_precision
+from unidense_pl.hardware import best_precision
 from unidense_pl.labels.encodings import ClassEncoding
 from unidense_pl.labels.support import Support
 from unidense_pl.models.network import TaskModel
@@ -43,7 +43,7 @@ MIRROR_LOSS = 0.5  # a mirror is wrong if it costs this share of what the readou
 def fit(
     support: Support, base: Base, plan: Plan, scale: Scale, flip: bool, seed: int, report: Callable[[str], None] | None
 ) -> Predictor:
-    device = best_device()
+    device = base.device
     verbose = report is not None
     mixer = None
     if support.bands.count != 3:
@@ -70,7 +70,7 @@ def _solve_readout(viewer: Viewer, support: Support, verbose: bool) -> dict[int,
 
     Returns, for some images by their index, the maps of a readout that has not seen them.
     """
-    device = best_device()
+    device = viewer.model.readout.fine.weight.device
     plan = viewer.plan
     label_size = 2 * plan.coarse[0], 2 * plan.coarse[1]
     pairs = background_map(lambda n: (support.image(n, plan.size), support.label(n, label_size)), range(len(support)))
@@ -115,10 +115,10 @@ def _spacing(seen: list[Features], images: int) -> int:
 
 def _routed(support: Support, base: Base, mixer: BandMixer | None, flip: bool, seed: int, verbose: bool) -> TaskModel:
     """With a checkpoint, the task's embedding and routers. They are learned on small images, and serve any size."""
-    device = best_device()
+    device = base.device
     task = support.encoding.task
     if base.meta is None:
-        return task_model(base.network.to(device), None, task.channels, seed)
+        return task_model(base.network, None, task.channels, seed)
     size = sized(support, max(base.trained_size, STEP_SIDE), base.network.backbone.stride)
     scenes = (support.image(index, size) for index in range(len(support)))
     images = torch.cat([image if mixer is None else mixer(image)[0] for image in scenes]).to(device)
@@ -127,6 +127,4 @@ def _routed(support: Support, base: Base, mixer: BandMixer | None, flip: bool, s
     batch_size = min(STEP_IMAGES, max(1, fitting))
     mirror = base.recipe.mirror and flip and isinstance(support.encoding, ClassEncoding)  # values are tested later
     recipe = replace(base.recipe, batch_size=batch_size, mirror=mirror)
-    network = base.network.to(device)
-    meta = base.meta.to(device)
-    return learn_task(network, meta, task, images, labels, recipe, seed, verbose=verbose).model()
+    return learn_task(base.network, base.meta, task, images, labels, recipe, seed, verbose=verbose).model()

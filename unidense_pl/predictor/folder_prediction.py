@@ -11,6 +11,7 @@ import numpy as np
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, show
 from unidense_pl.labels.rasters.raster import Array, Size, Unreadable, Window
+from unidense_pl.locks import sole_writer
 from unidense_pl.parallel import background_map
 from unidense_pl.predictor.interface import DensePredictor, Zoom
 from unidense_pl.predictor.output_files import label_file, needs_geotiff, probability_file, read_mark, write_picture
@@ -35,6 +36,11 @@ def predict_folder(
 ) -> Outcome:
     if probabilities:
         predictor.check_has_classes()
+    with sole_writer(out):
+        return _predict_all(predictor, images, out, probabilities, scale)
+
+
+def _predict_all(predictor: DensePredictor, images: Path, out: Path, probabilities: bool, scale: Zoom) -> Outcome:
     folder = OutputFolder(images, out, predictor.identity, predictor.encoding.suffix, probabilities)
     failures: list[str] = []
     refused: set[Path] = set()

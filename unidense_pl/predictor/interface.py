@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from unidense_pl.errors import UserError
@@ -50,7 +51,11 @@ class DensePredictor(ABC):
     def in_views(self, scene: Scene, view: Size) -> Prediction:
         tile = min(view[0], scene.size[0]), min(view[1], scene.size[1])
         input_size, output = self.network_for((tile[0] / view[0], tile[1] / view[1]))
-        return Prediction(scene, tile, input_size, output, self.encoding)
+        return Prediction(scene, tile, input_size, output, self.encoding, self.device)
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
 
     @property
     @abstractmethod

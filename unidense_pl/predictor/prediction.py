@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unidense_pl.hardware import best_device
 from unidense_pl.labels.encodings import ClassEncoding, Encoding
 from unidense_pl.labels.rasters.raster import Array, Size, Window
 from unidense_pl.labels.scene import Scene
@@ -21,13 +20,20 @@ class Prediction:
     """`output` is the model, for inputs of `input_size`, each of which shows `view` pixels of the image."""
 
     def __init__(
-        self, scene: Scene, view: Size, input_size: Size, output: Callable[[Tensor], Tensor], encoding: Encoding
+        self,
+        scene: Scene,
+        view: Size,
+        input_size: Size,
+        output: Callable[[Tensor], Tensor],
+        encoding: Encoding,
+        device: torch.device,
     ) -> None:
         self.scene = scene
         self.view = view
         self.input_size = input_size
         self.output = output
         self.encoding = encoding
+        self.device = device
         self.tiled = scene.size[0] > view[0] or scene.size[1] > view[1]
         self._input = None if self.tiled else scene.crop(WHOLE).tensor(input_size)
         self._maps: Tensor | None = None
@@ -87,7 +93,7 @@ class Prediction:
         tile = self.scene.crop(window)
         holes = tile.holes()
         if holes is not None and holes.all():
-            return torch.zeros(1, self.encoding.task.channels, 1, 1, device=best_device())
+            return torch.zeros(1, self.encoding.task.channels, 1, 1, device=self.device)
         return self._decoded(tile.tensor(self.input_size))
 
     def _decoded(self, image: Tensor) -> Tensor:

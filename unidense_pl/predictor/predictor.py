@@ -14,7 +14,8 @@ from torch import Tensor
 from unidense_pl.adaptation.fewshot import task_model
 from unidense_pl.adaptation.loop import precast
 from unidense_pl.checkpoints import digest
-from unidense_pl.hardware import best_device, best_precision
+from unidense_pl.errors import first_line
+from unidense_pl.hardware import Device, best_precision, chosen_device
 from unidense_pl.labels.bands import Bands
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, encoding_from
 from unidense_pl.labels.inference import Ignore, parse_ignore
@@ -31,7 +32,8 @@ from unidense_pl.predictor.refiner import Refiner
 from unidense_pl.predictor.resemblance import resemblance
 from unidense_pl.predictor.scale import Scale, choose_view, parse_zoom
 from unidense_pl.predictor.scores import Scores
-from unidense_pl.predictor.taskfile import read_task, write_task
+from unidense_pl.predictor.task_limits import check_limits
+from unidense_pl.predictor.taskfile import damaged, read_task, write_task
 
 CENTROIDS = "centroids"  # the tensor's name in a task file
 
@@ -111,7 +113,8 @@ class Predictor(DensePredictor):
 
     @cached_property
     def identity(self) -> str:
-        return f"{digest(self._own_tensors())[:12]}{zlib.crc32(json.dumps(self._record()).encode()):08x}"
+        record = self._record() | {"base": self.base["sha256"]}  # wherever those weights are
+        return f"{digest(self._own_tensors())[:12]}{zlib.crc32(json.dumps(record).encode()):08x}"
 
     def open(self, image: Picture | Scene) -> Scene:
         return Scene.open(image, self.bands)
@@ -127,17 +130,17 @@ class Predictor(DensePredictor):
 
     @torch.no_grad()
     def output(self, image: Tensor, plan: Plan | None = None) -> Tensor:
-        with best_precision(self._device):
-            return self._quick(plan)(image.to(self._device))
+        with best_precision(self.device):
+            return self._quick(plan)(image.to(self.device))
 
     @torch.no_grad()
     def _resemblance(self, scene: Scene, view: Size) -> float:
         assert self.centroids is not None
-        with best_precision(self._device):
-            return resemblance(self._quick(), self.centroids.to(self._device), scene, view)
+        with best_precision(self.device):
+            return resemblance(self._quick(), self.centroids.to(self.device), scene, view)
 
     @property
-    def _device(self) -> torch.device:
+    def device(self) -> torch.device:
         return self.viewer.model.readout.fine.weight.device
 
     def _quick(self, plan: Plan | None = None) -> Viewer:
@@ -148,10 +151,22 @@ class Predictor(DensePredictor):
         return self.viewer.model.on(precast(self.viewer.model.network))
 
 
-def load(path: str | Path, checkpoint: str | Path | None = None) -> Predictor:
-    """Open a task file. `checkpoint` says where its checkpoint is, if that has moved since `adapt`."""
+def load(
+    path: str | Path, checkpoint: str | Path | None = None, *, backbone: str | None = None, device: Device = None
+) -> Predictor:
+    """Open a task file. `checkpoint` or `backbone` says where its base weights are, if they have moved."""
+    target = chosen_device(device)
     record, tensors = read_task(Path(path).expanduser())
-    base = Base.recorded(record["base"], checkpoint, path)
+    try:  # files of earlier releases have no checksum, so their record may hold anything
+        check_limits(record)
+        predictor = _assembled(record, tensors, Base.recorded(record["base"], checkpoint, backbone, path))
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise damaged(path, first_line(error)) from error
+    predictor.viewer.to(target)
+    return predictor
+
+
+def _assembled(record: dict[str, Any], tensors: dict[str, Tensor], base: Base) -> Predictor:
     encoding = encoding_from(record["encoding"])
     bands = Bands(**record["bands"])
     plan = Plan.from_record(record["plan"])
@@ -163,8 +178,11 @@ def load(path: str | Path, checkpoint: str | Path | None = None) -> Predictor:
         mixer = BandMixer(bands.count)
         model.readout = mixer.widened(model.readout)
     viewer = Viewer(model, plan, refiner, mixer)
-    centroids = tensors.pop(CENTROIDS, None)
-    viewer.load_state_dict(viewer.state_dict() | tensors)
     ignore = None if record["ignore"] is None else [tuple(code) for code in record["ignore"]]
     scale = record["scale"] and Scale.from_record(record["scale"])
-    return Predictor(viewer.to(best_device()), base.identity, encoding, bands, ignore, scale, centroids)
+    centroids = tensors.pop(CENTROIDS, None)
+    predictor = Predictor(viewer, base.identity, encoding, bands, ignore, scale, centroids)
+    if missing := predictor._own_tensors().keys() - tensors.keys() - {CENTROIDS}:
+        raise ValueError(f"it lacks the tensor {min(missing)}")
+    viewer.load_state_dict(viewer.state_dict() | tensors)
+    return predictor

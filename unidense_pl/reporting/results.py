@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from unidense_pl.checkpoints import FINAL, HEADER, read_checkpoint
+from unidense_pl.checkpoints import FINAL, read_header
 from unidense_pl.reporting.scores import CONSTANT, SCORES, UNIDENSE, read_json, read_scores
 from unidense_pl.tasks.benchmark import Benchmark
 
@@ -84,7 +84,7 @@ class Result:
     def base_experts(self) -> Experts:
         """From the last validation of its stage 1, if its checkpoints are under the same folder of runs."""
         paths = self.folder.parents[3].glob(f"*/{self.folder.parents[1].name}/*/{FINAL}")
-        headers = {path.parent: read_checkpoint(path)[HEADER] for path in paths}
+        headers = {path.parent: read_header(path) for path in paths}
         folders = {header["sha256"]: folder for folder, header in headers.items()}
         folder = folders.get(self.record["settings"][CHECKPOINT])
         if folder and headers[folder]["stage"] == "meta":

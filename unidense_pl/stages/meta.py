@@ -95,6 +95,9 @@ class MetaRouterModule(TrainingStage):
             if episode.title not in self.examples:
                 self.show(episode.title, task, episode.query.images(), labels, task.kind.decode(output))
 
+    def samples_per_step(self) -> int:
+        return self.data.episodes_per_update
+
     def header(self) -> dict[str, Any]:
         return super().header() | {"recipe": asdict(self.recipe)}
 

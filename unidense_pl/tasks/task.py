@@ -137,4 +137,4 @@ class Classes(Task):
 def _kept(weights: tuple[float, ...], device: torch.device) -> Tensor:
     """Sent to the device once, since a step that is replayed as a CUDA graph cannot read the host's memory."""
     with torch.inference_mode(False):
-        return torch.tensor(weights, dtype=torch.float32).to(device, non_blocking=True)
+        return torch.tensor(weights, dtype=torch.float32).to(device, non_blocking=device.type == "cuda")

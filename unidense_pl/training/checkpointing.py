@@ -1,33 +1,25 @@
 """When a training run validates, saves, and stops for a signal."""
 
 import math
+import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
-from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities import rank_zero_only
 
-from unidense_pl.checkpoints import BEST, FINAL, HEADER, LAST, read_checkpoint, write_checkpoint
+from unidense_pl.checkpoints import BEST, FINAL, HEADER, LAST, read_checkpoint, read_header, write_checkpoint
+from unidense_pl.training.checkpoint_files import IN_BACKGROUND
 
 UNFINISHED = 128 + signal.SIGTERM  # the exit status of a run that saved and stopped early
-
-
-class AtomicCheckpointIO(CheckpointIO):
-    """Lightning's own builds the whole file in memory first, and may unpickle what it reads."""
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        write_checkpoint(Path(path), checkpoint)
-
-    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        return read_checkpoint(Path(path))
-
-    def remove_checkpoint(self, path: Any) -> None:
-        Path(path).unlink()
+STOPPING = signal.SIGTERM, signal.SIGINT
+STDOUT = 1
 
 
 class KeepCheckpoints(Callback):
@@ -42,13 +34,16 @@ class KeepCheckpoints(Callback):
         self.save_seconds = 60 * save_minutes
         self.best = math.inf
         self.saved_at = 0.0
-        self.signalled = False
+        self.signals: set[int] = set()
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if trainer.is_global_zero and trainer.global_step and (self.folder / BEST).exists():
-            self.best = read_checkpoint(self.folder / BEST)[HEADER]["validation_loss"]
+            self.best = read_header(self.folder / BEST)["validation_loss"]
         self.saved_at = time.monotonic()
-        signal.signal(signal.SIGTERM, self._note_signal)  # Lightning's handler would stop without saving
+        for number in STOPPING:
+            signal.signal(number, self._note_signal)  # Lightning would stop without saving
+        if trainer.received_sigterm:  # just before this, so there is nothing to save yet
+            raise SystemExit(UNFINISHED)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         interval = trainer.val_check_interval
@@ -64,7 +59,8 @@ class KeepCheckpoints(Callback):
         if trainer.is_global_zero and loss < self.best:
             self.best = loss
             header = module.header() | {"settings": self.settings, "validation_loss": loss}
-            write_checkpoint(self.folder / BEST, {HEADER: header, "state_dict": module.state_dict()})
+            content = {HEADER: header, "state_dict": module.state_dict()}
+            trainer.strategy.checkpoint_io.save_checkpoint(content, self.folder / BEST, _storage_options(module))
         self._save_last(trainer, module, True)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -79,23 +75,40 @@ class KeepCheckpoints(Callback):
         loop = trainer.fit_loop.epoch_loop
         loop.manual_optimization.optim_step_progress.total.completed = checkpoint["global_step"]
 
-    def _note_signal(self, *_: Any) -> None:
-        self.signalled = True
+    def _note_signal(self, number: int, _: object) -> None:
+        self.signals.add(number)
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            _say_now("Saving after this step. Ctrl-C again stops at once.")
 
-    def _save_last(self, trainer: Trainer, module: Any, always: bool) -> None:
-        flags = [self.signalled, time.monotonic() - self.saved_at >= self.save_seconds]
-        stop, overdue = module.total(torch.tensor(flags, dtype=torch.float32, device=module.device)).tolist()
+    def _save_last(self, trainer: Any, module: Any, always: bool) -> None:
+        flags = [time.monotonic() - self.saved_at >= self.save_seconds, *(n in self.signals for n in STOPPING)]
+        overdue, *signalled = module.total(torch.tensor(flags, dtype=torch.float32, device=module.device)).tolist()
+        stop = next((number for number, ranks in zip(STOPPING, signalled, strict=True) if ranks), None)
+        at_end = stop or trainer.global_step == trainer.max_steps
         if always or stop or overdue:
-            trainer.save_checkpoint(self.folder / LAST)
+            trainer.save_checkpoint(self.folder / LAST, storage_options=None if at_end else _storage_options(module))
             self.saved_at = time.monotonic()
+        trainer.strategy.checkpoint_io.wait(leaving=sys.maxsize)  # so that a failed write stops the run now
         if stop and trainer.global_step < trainer.max_steps:
-            if trainer.is_global_zero:
-                print(f"\nStopped by SIGTERM and saved at step {trainer.global_step}. The same command resumes.")
-            raise SystemExit(UNFINISHED)
+            _say_now(f"Stopped by {stop.name} and saved at step {trainer.global_step}. The same command resumes.")
+            raise SystemExit(128 + stop)
+
+
+def _storage_options(module: Any) -> dict[str, bool] | None:
+    """On a CPU, a copy to write from would double the memory."""
+    return None if module.device.type == "cpu" else IN_BACKGROUND
+
+
+@rank_zero_only
+def _say_now(text: str) -> None:
+    """Past Python's buffers, which a signal may find in use. Ctrl-C may also have ended whoever read the output."""
+    with suppress(OSError):
+        os.write(STDOUT, f"\n{text}\n".encode())
 
 
 class EndOnSigterm(Callback):
-    """A test has nothing to save, and Lightning's handler would make it exit as if it had succeeded."""
+    """A test has saved its finished episodes, and Lightning's handler would make it exit as if it had succeeded."""
 
     def on_test_start(self, trainer: Trainer, module: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -110,5 +123,4 @@ def stopped_early(trainer: Trainer) -> bool:
 
 def write_final(folder: Path) -> None:
     """The finished weights, without the optimizer's state."""
-    content = read_checkpoint(folder / LAST)
-    write_checkpoint(folder / FINAL, {key: content[key] for key in (HEADER, "state_dict")})
+    write_checkpoint(folder / FINAL, read_checkpoint(folder / LAST, with_optimizer=False))

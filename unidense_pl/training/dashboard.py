@@ -1,42 +1,53 @@
 """Progress, numbers and pictures of a run: always into its folder, and into Weights & Biases if that is turned on."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers import Logger, WandbLogger
 
 from unidense_pl.files import write_bytes, write_json
 from unidense_pl.moe.layers import MoEAttention
 from unidense_pl.progress import announce, progress
 from unidense_pl.reporting.figures import expert_figure, prediction_figure
+from unidense_pl.training.pace import Pace
 
 METRICS = "metrics.jsonl"
+SPEED = "speed.jsonl"  # apart, so that the metrics of a resumed run equal those of one that was left alone
 
 
 class Dashboard(Callback):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.bar: Any = None
+        self.pace = Pace()
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if not trainer.is_global_zero:
             return
         self.bar = progress(None, module.stage, trainer.max_steps, initial=trainer.global_step, unit="step")
         # What a killed run logged after its last checkpoint, perhaps ending in half a line, is about to be redone.
-        path = self.folder / METRICS
-        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-        kept = (line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= trainer.global_step)
-        write_bytes(path, "".join(kept).encode())
+        for path in (self.folder / METRICS, self.folder / SPEED):
+            lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+            kept = (line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= trainer.global_step)
+            write_bytes(path, "".join(kept).encode())
+        self.pace.batch_wanted()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.pace.batch_arrived()
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if not trainer.is_global_zero:
             return
+        self.pace.step_done(module.samples_per_step())
         self.bar.set_postfix(loss=f"{module.step_report['loss']:.4f}", refresh=False)
         self.bar.update()
         if trainer.global_step % trainer.log_every_n_steps == 0 or trainer.global_step in (1, trainer.max_steps):
             self._log(trainer, "train", module.step_report)
+            self._log(trainer, "speed", self.pace.figures(module.device), SPEED)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if not trainer.is_global_zero:
@@ -45,6 +56,7 @@ class Dashboard(Callback):
         announce(f"{module.stage}: step {step} of {trainer.max_steps}, validation loss {module.validation['loss']:.4f}")
         self._log(trainer, "val", module.validation)
         self._draw(trainer, module, self.folder / "figures" / f"step-{step:07d}", f"{module.stage}, step {step}")
+        self.pace.batch_wanted()
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.is_global_zero:
@@ -62,12 +74,13 @@ class Dashboard(Callback):
         if trainer.is_global_zero:
             self._draw(trainer, module, self.folder, f"Fold {module.fold}, {module.data.shots} shots")
 
-    def _log(self, trainer: Trainer, prefix: str, values: dict[str, float]) -> None:
+    def _log(self, trainer: Trainer, prefix: str, values: dict[str, float], file: str = METRICS) -> None:
         named = {f"{prefix}/{name}": value for name, value in values.items()}
-        with (self.folder / METRICS).open("a") as stream:
+        with (self.folder / file).open("a") as stream:
             stream.write(json.dumps({"step": trainer.global_step, **named}) + "\n")
         for logger in trainer.loggers:
-            logger.log_metrics(named, trainer.global_step)
+            with _dropped_if_failing(trainer, logger):
+                logger.log_metrics(named, trainer.global_step)
 
     def _draw(self, trainer: Trainer, module: Any, folder: Path, title: str) -> None:
         caption = f"{title} ({module.note})"
@@ -83,4 +96,15 @@ class Dashboard(Callback):
             write_bytes(folder / f"{name}.png", content)
             for logger in trainer.loggers:
                 if isinstance(logger, WandbLogger):
-                    logger.log_image(f"figures/{name}", [str(folder / f"{name}.png")], trainer.global_step)
+                    with _dropped_if_failing(trainer, logger):
+                        logger.log_image(f"figures/{name}", [str(folder / f"{name}.png")], trainer.global_step)
+
+
+@contextmanager
+def _dropped_if_failing(trainer: Trainer, logger: Logger) -> Iterator[None]:
+    """A logger must not cost a checkpoint. W&B's own process ends first when a whole job is signalled."""
+    try:
+        yield
+    except Exception as error:
+        trainer.loggers = [other for other in trainer.loggers if other is not logger]
+        announce(f"{type(logger).__name__} failed ({error}), so the rest of this job logs to its folder only.")

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from unidense_pl.hardware import in_float64
 from unidense_pl.reporting.figures import Example
 
 Item = TypeVar("Item")
@@ -35,7 +36,7 @@ class RankedModule(LightningModule):
 
     def tally(self, name: str, total: Tensor, count: int) -> None:
         """Add to a mean that `means` takes over all ranks at the end, so they need not have equal shares."""
-        self._sums[name] = self._sums.get(name, 0) + total.detach().double()
+        self._sums[name] = self._sums.get(name, 0) + in_float64(total.detach())
         self._counts[name] += count
 
     def means(self) -> dict[str, Tensor]:

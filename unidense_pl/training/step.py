@@ -31,6 +31,10 @@ class TrainingModule(RankedModule):
     def steps_per_epoch(self) -> float:
         raise NotImplementedError
 
+    def samples_per_step(self) -> int:
+        """Images or episodes, over all ranks."""
+        return self.trainer.datamodule.batch_size  # type: ignore[attr-defined]
+
     def header(self) -> dict[str, Any]:
         """What its checkpoints say of themselves."""
         raise NotImplementedError
@@ -45,11 +49,10 @@ class TrainingModule(RankedModule):
             self.trainer.fit_loop.epoch_loop.max_steps = max(1, math.ceil(round(steps, 6)))
 
     def on_train_start(self) -> None:
-        # A fused optimizer takes its state to be laid out like the weights, and a checkpoint may hold it otherwise.
+        # A resumed state may still be mapped from its file, and laid out otherwise than a fused optimizer expects.
         for parameter, state in self.trainer.optimizers[0].state.items():
             for name, tensor in state.items():
-                if tensor.ndim and tensor.stride() != parameter.stride():
-                    state[name] = torch.empty_like(parameter).copy_(tensor)
+                state[name] = torch.empty_like(parameter).copy_(tensor) if tensor.ndim else tensor.clone()
 
     def seed_step(self, seed: int) -> None:
         """Noise and dropout then follow from the step, so a resumed run draws the same."""
