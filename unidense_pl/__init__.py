@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from unidense_pl.predictor.adapt import adapt
     from unidense_pl.predictor.predictor import Predictor, load
 
+__version__ = "0.4.0"
 __all__ = ["Predictor", "UserError", "adapt", "load"]
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from unidense_pl.cli.nulls import check_structure
 from unidense_pl.errors import UserError
 from unidense_pl.yaml_files import read_mapping
 
@@ -26,6 +27,7 @@ def read_config(name: str) -> dict[str, Any]:
         known = ", ".join(sorted(path.name for path in PACKAGED.rglob("*.yaml")))
         raise UserError(f"there is no config {name}. The packaged ones are: {known}.")
     config = read_mapping(path)
+    check_structure(config, path)
     for key in ("model", "data", "trainer"):
         if not isinstance(config.get(key, {}), dict):
             raise UserError(f"in {path}, `{key}` must be followed by indented `key: value` lines.")

@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from unidense_pl.checkpoints import FINAL, LAST
+from unidense_pl.cli.nulls import check_nulls, null_error
 from unidense_pl.cli.runs import fingerprint, saved_progress
 from unidense_pl.cli.trainer import FIXED_TRAINER, check_monitors, check_trainer, make_trainer, say, settle_hardware
 from unidense_pl.errors import UserError
@@ -62,6 +63,7 @@ class RunCLI(LightningCLI):
             self.config = parser.parse_args(args)
         except ArgumentError as error:
             raise UserError(f"{_gist(error)}\n`{parser.prog} --help` lists the settings.") from error
+        self._check_nulls(parser)
         if not 0 <= self.config.seed_everything < 2**32:
             raise UserError("--seed must be from 0 to 4294967295.")
         check_trainer(self.config.trainer)
@@ -69,6 +71,16 @@ class RunCLI(LightningCLI):
         for key, value in self.config.model.items():
             if type(value) in (int, float) and not 0 <= value < math.inf:
                 raise UserError(f"model.{key.replace('init_args.', '')} is {value}, and must be 0 or more.")
+            if key.endswith(".warmup") and value > 1:
+                raise UserError(f"model.warmup is {value:g}, and must be a share of the steps, from 0 to 1.")
+
+    def _check_nulls(self, parser: LightningArgumentParser) -> None:
+        settings = self.config.as_dict()
+        for key, value in settings.items():
+            if value is None and parser.get_default(key) is not None:
+                raise null_error(key)
+        for section, owner in (("model", None), ("data", self.data_class), ("trainer", Trainer)):
+            check_nulls(settings[section], owner, section)
 
     def instantiate_classes(self) -> None:
         """Left to `fit` and `test`."""

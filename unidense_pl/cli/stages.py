@@ -1,6 +1,7 @@
 """`fit` and `test` for UniDense's stages, whose run folders chain by themselves."""
 
 import shlex
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -9,10 +10,12 @@ from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_only
 
+from unidense_pl import __version__
 from unidense_pl.checkpoints import read_header
 from unidense_pl.cli.configs import STAGES
 from unidense_pl.cli.run_cli import DEFAULT_NAME, RunCLI
 from unidense_pl.cli.runs import earlier_checkpoint, fingerprint, result_settings, stage_folder
+from unidense_pl.cli.trainer import say
 from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.shards import Shards
 from unidense_pl.reporting.scores import SCORES, score_table, write_scores
@@ -57,11 +60,14 @@ class StageCLI(RunCLI):
 
     def test(self) -> None:
         config = self.config
-        settings = self.settings()
+        settings = self.settings() | {"precision": config.trainer.precision, "version": __version__}
         # Other settings get another folder, so no test replaces the scores of another.
         folder = self.folder() / f"{config.split}-{config.data.shots}shot-{fingerprint(settings)}"
-        if not (folder / SCORES).exists():
+        if (folder / SCORES).exists():
+            say("This test has been run before, with the same settings and version. To repeat it, delete its folder.")
+        else:
             trainer = self.build(folder, settings, EndOnSigterm())
+            self.model.episode_folder = folder / "episodes"
             trainer.test(self.model, datamodule=self.datamodule, verbose=False)
             data = self.datamodule
             history = self.model.history
@@ -77,6 +83,7 @@ class StageCLI(RunCLI):
                 "benchmark": data.benchmark.record(),
             }
             rank_zero_only(write_scores)(folder, run, self.model.results)
+            rank_zero_only(shutil.rmtree)(self.model.episode_folder, ignore_errors=True)
         rank_zero_only(lambda: print(score_table(folder)))()
 
     def _name(self, stage: str) -> str:

@@ -55,7 +55,7 @@ class BenchmarkDataModule(StreamedData):
         shots: int = 10,
         queries: int = 4,
         classes: list[str] | None = None,
-        val_views: int = 512,
+        val_views: int | None = 512,
         val_episodes: int = 16,
         split: Literal["test", "val"] = "test",
         draws: int = 1,
@@ -191,9 +191,8 @@ class BenchmarkDataModule(StreamedData):
         return self._loader(lambda: ([chunk] for chunk in chunks))
 
     def test_dataloader(self) -> DataLoader[Any]:
-        """Ranks share out whole episodes, so each query is scored once and by one adapted model."""
         trainer, _ = self._context()
-        episodes = self.test_episodes()[trainer.global_rank :: trainer.world_size]
+        episodes = trainer.lightning_module.waiting_episodes()  # type: ignore[operator]
 
         def pieces() -> Iterator[Step]:
             for episode in episodes:

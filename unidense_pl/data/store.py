@@ -11,9 +11,11 @@ from filelock import FileLock
 from fsspec.core import url_to_fs
 from platformdirs import user_cache_path
 
-from unidense_pl.errors import UserError
+from unidense_pl.errors import UserError, first_line
 
 RETRY_PAUSES = (0.5, 2, 10, 30, 60)  # seconds
+BUSY = 429, 500, 502, 503, 504  # HTTP statuses that are worth another try
+GONE = 404, 410
 MOST_RESERVE = 64 * 2**30  # bytes that the cache leaves free, since checkpoints may go to the same disk
 REPAIR = "Copy it again, or rerun `unidense-pl prepare`, which rebuilds only the shards that are damaged."
 
@@ -32,7 +34,7 @@ class Store:
         self.cache = Path(cache).expanduser() if cache else user_cache_path("unidense-pl") / "shards"
 
     def read(self, name: str, fix: str = REPAIR) -> bytes:
-        """A small file, which is never cached. A wrong address should fail at once, so this does not retry."""
+        """A small file, which is never cached."""
         return self._attempt(name, lambda files, path: files.cat_file(path), fix=fix)
 
     def check_size(self, shard: ShardFile) -> None:
@@ -94,17 +96,28 @@ class Store:
         return self._attempt(shard.name, lambda files, path: files.cat_file(path, start=start, end=end), patient=True)
 
     def _attempt(self, name: str, action: Callable[[Any, str], Any], patient: bool = False, fix: str = REPAIR) -> Any:
-        """If `patient`, it outlasts a server's bad minute, as a run of days should."""
-        pauses = list(RETRY_PAUSES if patient and self.remote else ())
+        """It outlasts a busy server's bad minute, as a run of days should; if `patient`, an unreachable one's too.
+
+        A wrong address should fail at once, so the first requests are not patient.
+        """
+        pauses = list(RETRY_PAUSES if self.remote else ())
         url = self.location if "://" in self.location else Path(self.location).expanduser().absolute()
         while True:
             try:
                 # Looked up for each use, because a connection does not survive the fork into a loader's worker.
                 files, root = url_to_fs(url)
                 return action(files, f"{root.rstrip('/')}/{name}")
-            except FileNotFoundError as error:
-                raise UserError(f"{self.location}/{name} is missing. {fix}") from error
-            except Exception as error:  # each protocol has exceptions of its own
-                if not pauses:
-                    raise UserError(f"cannot read {self.location}/{name}: {error}") from error
+            except Exception as raised:  # each protocol has exceptions of its own
+                error = _true_cause(raised)
+                if isinstance(error, FileNotFoundError):
+                    raise UserError(f"{self.location}/{name} is missing. {fix}") from error
+                if not (pauses and (patient or getattr(error, "status", None) in BUSY)):
+                    raise UserError(f"cannot read {self.location}/{name}: {first_line(error)}") from error
                 time.sleep(pauses.pop(0))
+
+
+def _true_cause(error: Exception) -> Exception:
+    """Asked for a size, fsspec's HTTP reports any failure as a missing file."""
+    cause = error.__cause__
+    is_http = isinstance(error, FileNotFoundError) and type(cause).__module__.startswith("aiohttp")
+    return cause if is_http and isinstance(cause, Exception) and getattr(cause, "status", None) not in GONE else error

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.annotations.drawing import parsing
+from unidense_pl.labels.annotations.name_lists import entries, names_by_id
 
 BACKGROUND = "background"
 MAX_NAMES = 255  # with the background, their ids fill a byte
-NUMBERED = re.compile(r"(n?\d+)[\s:,]+(.+)")
+LABELME_IGNORED = "__ignore__"  # as the first of LabelMe's labels, it has the id -1
 
 PASCAL = """airplane,bicycle,bird,boat,bottle,bus,car,cat,chair,cow,dining table,dog,horse,motorcycle,person,
 potted plant,sheep,couch,train,tv"""
@@ -70,20 +71,23 @@ def read_names(path: Path) -> dict[str, str]:
     """Each id's or folder's name, from JSON or from lines. Where the file gives no ids, they count from 0."""
     with parsing(path):
         text = path.read_text("utf-8-sig")
-        if path.suffix.lower() == ".json":
-            listed = json.loads(text)
-        else:
-            listed = [line.strip() for line in text.strip().splitlines()]
-            numbered = list(map(NUMBERED.fullmatch, listed))
-            # The first line may be a heading, and other columns may stand between an id and its name.
-            if any(numbered) and all(numbered[1:]):
-                listed = {match[1]: match[2].split("\t")[-1] for match in numbered if match}
-        entries = enumerate(listed) if isinstance(listed, list) else listed.items()
-        names = {str(key): RUN_TOGETHER.get(plain(name), plain(name)) for key, name in entries}
+        listed = json.loads(text) if path.suffix.lower() == ".json" else names_by_id(entries(text))
+        if isinstance(listed, list):
+            listed = _counted(listed)
+        elif all(isinstance(value, int) for value in listed.values()):  # names before their ids
+            listed = {number: name for name, number in listed.items()}
+        names = {str(key): RUN_TOGETHER.get(plain(name), plain(name)) for key, name in listed.items()}
+        names.pop("-1", None)  # no mask holds that id
     blank = [key for key, name in names.items() if not name]
     if blank:
         raise UserError(f"{path} has an empty name for {blank[0]}. Name it, as `{BACKGROUND}` if it is no class.")
     return names
+
+
+def _counted(names: list[str]) -> dict[int, str]:
+    if names and plain(names[0]) in ("name", "label"):
+        raise ValueError(f"{names[0]!r} may be a heading or a class. Remove it, or give each name its id")
+    return dict(enumerate(names, -1 if names[:1] == [LABELME_IGNORED] else 0))
 
 
 def fold_names(fold: str | None) -> list[str]:

@@ -12,9 +12,17 @@ from unidense_pl.checkpoints import FINAL, read_header
 from unidense_pl.reporting.scores import CONSTANT, SCORES, UNIDENSE, read_json, read_scores
 from unidense_pl.tasks.benchmark import Benchmark
 
+FOLDS = "*/**/fold[1-9]*"
 CHECKPOINT = "checkpoint sha256"
 RATES = ("router_lr", "readout_lr", "rest_scale")
-FOR_EACH_FOLD = {CHECKPOINT, "data.fold", "model.fold", *(f"model.recipe.{rate}" for rate in RATES)}
+FOR_EACH_FOLD = {
+    CHECKPOINT,
+    "precision",
+    "version",
+    "data.fold",
+    "model.fold",
+    *(f"model.recipe.{rate}" for rate in RATES),
+}
 
 Experts = dict[str, list[list[float]]]  # for each task and layer, the share of tokens that chose each expert
 Table = dict[str, dict[str, list[float]]]  # for each method and task, its first metric in each support draw
@@ -48,13 +56,14 @@ class Protocol(NamedTuple):
 
 @dataclass
 class Result:
-    folder: Path  # RUNS/NAME/foldN/test/ID
+    runs: Path
+    folder: Path  # RUNS/NAME/foldN/test/ID, where the name may have slashes
     record: dict[str, Any]
     label: str
 
     @property
     def name(self) -> str:
-        return self.folder.parents[2].name
+        return self.folder.parents[2].relative_to(self.runs).as_posix()
 
     @cached_property
     def benchmark(self) -> Benchmark:
@@ -83,7 +92,7 @@ class Result:
 
     def base_experts(self) -> Experts:
         """From the last validation of its stage 1, if its checkpoints are under the same folder of runs."""
-        paths = self.folder.parents[3].glob(f"*/{self.folder.parents[1].name}/*/{FINAL}")
+        paths = self.runs.glob(f"*/**/{self.folder.parents[1].name}/*/{FINAL}")
         headers = {path.parent: read_header(path) for path in paths}
         folders = {header["sha256"]: folder for folder, header in headers.items()}
         folder = folders.get(self.record["settings"][CHECKPOINT])
@@ -97,7 +106,8 @@ def _experts(path: Path) -> Experts:
 
 
 def run_names(runs: Path) -> list[str]:
-    return sorted({path.relative_to(runs).parts[0] for path in runs.glob("*/fold[1-9]*/**/config.yaml")})
+    folds = (fold for fold in runs.glob(FOLDS) if any(fold.rglob("config.yaml")))
+    return sorted({fold.parent.relative_to(runs).as_posix() for fold in folds})
 
 
 def _differing(results: list[Result]) -> set[str]:
@@ -109,9 +119,9 @@ def read_results(runs: Path) -> dict[Protocol, list[Result]]:
     """The fullest test table first. Where a run was tested in several ways, each label says what differs."""
     found = defaultdict(list)
     rivals = defaultdict(list)
-    for path in sorted(runs.glob(f"*/fold[1-9]*/test/*/{SCORES}")):
+    for path in sorted(runs.glob(f"{FOLDS}/test/*/{SCORES}")):
         record = read_scores(path.parent)
-        result = Result(path.parent, record, path.parents[3].name)
+        result = Result(runs, path.parent, record, path.parents[3].relative_to(runs).as_posix())
         if record["trained_on"] != record["data"]:
             result.label += f", trained on {record['trained_on']}"
         found[result.protocol].append(result)

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from unidense_pl.data.episodes import Episode
+from unidense_pl.moe.router import Usage
+from unidense_pl.reporting.figures import Example
+from unidense_pl.stages.finished_episodes import FinishedEpisode
 from unidense_pl.tasks.benchmark import BenchmarkTask
 from unidense_pl.tasks.metrics import new_metric
 from unidense_pl.tasks.task import Classes
@@ -26,17 +29,23 @@ class EpisodeScores:
         self.identity = episode.task, episode.class_name, episode.number
         self.support = support
         self.queries = 0
+        self.experts = torch.zeros((), device=device)
+        self.examples: list[Example] = []
         self.metrics = {
             method: {name: new_metric(name, task.kind).to(device) for name in task.metrics} for method in methods
         }
 
-    def add(self, predictions: Mapping[str, Tensor], truth: Tensor) -> None:
+    def add(self, predictions: Mapping[str, Tensor], truth: Tensor, usage: Sequence[Usage]) -> None:
         self.queries += len(truth)
+        self.experts = self.experts + torch.cat([layer.frequency for layer in usage]) * len(truth)
         for method, prediction in predictions.items():
             for metric in self.metrics[method].values():
                 metric.update(self.task.rule.in_units(prediction), truth)
 
-    def rows(self) -> list[dict[str, Any]]:
+    def finished(self) -> FinishedEpisode:
+        return FinishedEpisode(self._rows(), self.queries, self.experts.cpu(), self.examples)
+
+    def _rows(self) -> list[dict[str, Any]]:
         """One for the episode. If it learned all classes at once, one for each class that its queries show."""
         task, class_name, draw = self.identity
         together = isinstance(self.task.kind, Classes)

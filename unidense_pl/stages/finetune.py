@@ -1,19 +1,23 @@
 """Stage 3: adapt to each of a fold's unseen tasks, and score it."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
 
 from unidense_pl.adaptation.fewshot import Recipe, learn_task
 from unidense_pl.data.batches import Views
-from unidense_pl.data.episodes import Episode
+from unidense_pl.data.episodes import Episode, Request
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
 from unidense_pl.moe.router import Usage
+from unidense_pl.reporting.figures import examples
 from unidense_pl.reporting.scores import CONSTANT, NO_CHECKPOINT, UNIDENSE, summarise
 from unidense_pl.stages.base import Stage
 from unidense_pl.stages.episode_scores import EpisodeScores
+from unidense_pl.stages.finished_episodes import FinishedEpisode
+from unidense_pl.tasks.task import Classes
 
 Method = Callable[[Tensor], tuple[Tensor, list[Usage]]]  # from images to decoded predictions
 
@@ -54,15 +58,28 @@ class RouterFinetuneModule(Stage):
         for network in filter(None, (self.network, self.untrained)):
             network.recompute_activations(recompute)
         self.results: list[dict[str, Any]] = []
-        self._scored: list[EpisodeScores] = []
+        self.episode_folder: Path | None = None  # where finished episodes are kept, if anywhere
+        self._waiting: dict[int, Episode[Request]] = {}  # this rank's unfinished ones, by their place among all
+        self._rows: dict[int, list[dict[str, Any]]] = {}
+        self._scores: EpisodeScores | None = None
         self._methods: dict[str, Method] = {}
 
     @classmethod
     def starts_from(cls, arguments: Mapping[str, Any]) -> str:
         return "meta" if arguments["routers"] == "meta" else "pretrain"
 
-    def on_test_epoch_start(self) -> None:
-        self._scored = []
+    def setup(self, stage: str) -> None:
+        """Ranks share out whole episodes, so each query is scored once and by one adapted model."""
+        super().setup(stage)
+        episodes = list(enumerate(self.data.test_episodes()))
+        self._waiting = dict(episodes[self.global_rank :: self.trainer.world_size])
+        self._rows = {}
+        for place in list(self._waiting):
+            if self.episode_folder and (finished := FinishedEpisode.read(self.episode_folder / f"{place}.npz")):
+                self._finish(place, finished)
+
+    def waiting_episodes(self) -> list[Episode[Request]]:
+        return list(self._waiting.values())
 
     def test_step(self, batch: list[Episode[Views]]) -> None:
         for episode in batch:
@@ -73,10 +90,7 @@ class RouterFinetuneModule(Stage):
 
     def on_test_epoch_end(self) -> None:
         self._methods = {}
-        episodes = self.data.test_episodes()
-        places = {(episode.task, episode.class_name, episode.number): n for n, episode in enumerate(episodes)}
-        own = {places[scored.identity]: scored.rows() for scored in self._scored}
-        everyone = {place: rows for rank in self.gather(own) for place, rows in rank.items()}
+        everyone = {place: rows for rank in self.gather(self._rows) for place, rows in rank.items()}
         self.results = [row for place in sorted(everyone) for row in everyone[place]]
         for row in summarise(self.results):
             self.log(f"test/{row['task']}/{row['metric']}/{row['method']}", row["mean"])
@@ -106,16 +120,31 @@ class RouterFinetuneModule(Stage):
             self._methods[NO_CHECKPOINT] = adapted(self.untrained, None)
         constant = task.kind.constant(labels)
         self._methods[CONSTANT] = lambda queries: (constant.expand(len(queries), -1, *queries.shape[-2:]), [])
-        self._scored.append(EpisodeScores(task, episode, support.keys, list(self._methods), self.device))
+        self._scores = EpisodeScores(task, episode, support.keys, list(self._methods), self.device)
 
     def _score(self, episode: Episode[Views], query: Views) -> None:
-        task = self.task_of(episode)
+        scores = self._scores
+        assert scores is not None
         images = query.images()
-        predictions = {}
-        for method, predict in self._methods.items():
-            predictions[method], usage = predict(images)
-            if method == UNIDENSE:
-                self.tally_usage(episode.title, usage, len(images))
-        self._scored[-1].add(predictions, task.truth(query.files))
-        if episode.number == 0 and episode.title not in self.examples:
-            self.show(episode.title, task, images, query.labels(task), predictions[UNIDENSE])
+        outputs = {method: predict(images) for method, predict in self._methods.items()}
+        predictions = {method: prediction for method, (prediction, _) in outputs.items()}
+        if episode.number == 0 and not scores.queries:
+            task = scores.task
+            classes = isinstance(task.kind, Classes)
+            scores.examples = examples(episode.title, images, query.labels(task), predictions[UNIDENSE], classes)
+        scores.add(predictions, scores.task.truth(query.files), outputs[UNIDENSE][1])
+
+        place, request = next(iter(self._waiting.items()))
+        assert request.query is not None
+        if scores.queries == len(request.query.rows):
+            finished = scores.finished()
+            if self.episode_folder:
+                finished.save(self.episode_folder / f"{place}.npz")
+            self._finish(place, finished)
+
+    def _finish(self, place: int, finished: FinishedEpisode) -> None:
+        title = self._waiting.pop(place).title
+        self._rows[place] = finished.rows
+        self.tally(f"experts/{title}", finished.experts, finished.queries)
+        if finished.examples:
+            self.examples[title] = finished.examples

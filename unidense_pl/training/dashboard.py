@@ -63,7 +63,7 @@ class Dashboard(Callback):
             self.bar.close()
 
     def on_test_start(self, trainer: Trainer, module: Any) -> None:
-        episodes = len(module.data.test_episodes()[:: trainer.world_size])
+        episodes = len(module.waiting_episodes())
         self.bar = progress(None, "test", episodes, unit="episode", disable=not trainer.is_global_zero)
 
     def on_test_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, *_: Any) -> None:

@@ -1,6 +1,7 @@
 """YOLO: a text file for each image, with a line for each object: its class, and points as shares of the image."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from unidense_pl.errors import UserError
 from unidense_pl.labels.annotations.coco import paint_patches, polygon_patch
 from unidense_pl.labels.annotations.drawing import UNLABELLED, Drawing, Drawings, counted, keep_ids, parsing
+from unidense_pl.labels.annotations.name_lists import entries, names_by_id
 from unidense_pl.labels.rasters.raster import Array, Size
 from unidense_pl.yaml_files import TextLoader, read_mapping
 
@@ -68,9 +70,22 @@ def _class_names(folder: Path) -> dict[int, str]:
     if file is None:
         return {}
     with parsing(file):
-        if file.suffix == ".yaml":
-            names = read_mapping(file, TextLoader).get("names") or []
-        else:
-            names = file.read_text("utf-8-sig").strip().splitlines()
+        names = _yaml_names(file) if file.suffix == ".yaml" else _listed_names(file)
         numbered = names.items() if isinstance(names, dict) else enumerate(names)
         return {int(number): str(name) for number, name in numbered}
+
+
+def _yaml_names(file: Path) -> list[str] | dict[str, str]:
+    return read_mapping(file, TextLoader).get("names") or []
+
+
+def _listed_names(file: Path) -> list[str]:
+    """YOLO counts the lines, so numbers are ids only where they agree with that, and not in `10 cents`."""
+    lines = entries(file.read_text("utf-8-sig"))
+    with suppress(ValueError):
+        names = names_by_id(lines)
+        if isinstance(names, list):
+            return names
+        if list(names) == list(map(str, range(len(names)))):
+            return list(names.values())
+    return lines
