@@ -170,3 +170,14 @@ def test_the_report_replaces_no_other_file(runs, tmp_path):
     assert "report.tex exists" in refusal("report", runs, "--out", tmp_path)
     assert "holds no runs" in refusal("report", tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_name_with_a_slash_is_reported(runs, tmp_path):
+    shutil.copytree(runs / "tiny", tmp_path / "sweep/a")
+    shutil.copytree(runs / "tiny", tmp_path / "sweep/b", ignore=shutil.ignore_patterns("test"))
+    cli("report", tmp_path)
+    (result,) = (
+        result for protocol, own in read_results(tmp_path).items() for result in own if protocol.split == "test"
+    )
+    assert result.name == "sweep/a" and result.base_experts()
+    assert "sweep/a" in (tmp_path / "report.csv").read_text() and "sweep/b" in (tmp_path / "report.html").read_text()

@@ -53,6 +53,8 @@ def test_the_full_size_unet_goes_through_all_three_stages(full_size_diffusion, s
         )
         summary = scores(tmp_path)["summary"]
         assert {row["task"] for row in summary} == {"segment_semantic", "normal"}
-        assert all(0 <= row["mean"] < 180 for row in summary)
+        # The UNet is random, so the readout can learn little more than a constant, and must not be far worse.
+        errors = {row["method"]: row["mean"] for row in summary if row["metric"] == "true_angle"}
+        assert errors["unidense"] != errors["constant"] and errors["unidense"] < 1.5 * errors["constant"]
     finally:
         shutil.rmtree(tmp_path)

@@ -117,3 +117,19 @@ def test_a_servers_passing_errors_are_outlasted(serve, shards, monkeypatch):
     assert np.array_equal(*(source.split.read(3, ["rgb"], 64)["rgb"] for source in (remote, local)))
     failures.append(503)
     assert keys(remote, 3) == keys(local, 3) and not failures
+
+
+@pytest.mark.parametrize("suffix", [".json", ".npy", ".tar"])
+def test_a_busy_server_at_the_start_is_outlasted_or_named(suffix, serve, shards, monkeypatch):
+    monkeypatch.setattr("unidense_pl.data.store.RETRY_PAUSES", [0, 0])
+    failures = [503] * 2
+
+    class Busy(Files):
+        def send_head(self):
+            return self.send_error(failures.pop()) if failures and self.path.endswith(suffix) else super().send_head()
+
+    url = serve(Busy)
+    assert len(Split(Shards(url), "val").index) == 13 and not failures
+    failures += [503] * 9
+    with pytest.raises(UserError, match=r"cannot read .*503"):
+        Split(Shards(url), "val")

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from PIL import Image
 
 from unidense_pl.checkpoints import HEADER, read_checkpoint, write_checkpoint
-from unidense_pl.language.encoders import TextEncoder
+from unidense_pl.language.encoders import ImageEncoder, TextEncoder
 
 pytestmark = pytest.mark.xdist_group("language")
 SETS = ["pairs", "objects", "classes", "captions", "questions", "depth", "denoising"]
@@ -46,12 +46,14 @@ def test_tasks_take_turns_and_a_stopped_run_resumes_to_the_same_bytes(boost, boo
     assert "data checksums" in refusal("fit", *boost, "--runs", tmp_path, "--data.only", "[pairs]")
 
 
-def test_frozen_encoders_stay_as_they_were_in_bf16(boost, encoders, tmp_path):
+def test_frozen_encoders_stay_as_they_were_in_bf16(boost, boosted, encoders, tmp_path):
     frozen = "--model.image_lr=0", "--model.text_lr=0", "--trainer.precision=bf16-mixed", "--trainer.max_steps=7"
     cli("fit", *boost, *frozen, "--runs", tmp_path, "--data.held_out", "[chair]")
     saved = read_checkpoint(tmp_path / "boost/uniboost/final.ckpt")
-    before = TextEncoder(encoders["t5"]).state_dict()
-    assert not changed(before, {name: saved["state_dict"][f"network.text.{name}"] for name in before})
+    tuned = weights(boosted / "final.ckpt")
+    for part, encoder in {"text": TextEncoder(encoders["t5"]), "image": ImageEncoder(encoders["mae"])}.items():
+        before = {f"network.{part}.{name}": tensor for name, tensor in encoder.state_dict().items()}
+        assert not changed(before, saved["state_dict"]) and changed(before, tuned)
     assert not any("chair" in name for name in saved[HEADER]["names"])
     assert "chair" not in saved[HEADER]["architecture"]["answers"]
 
@@ -105,13 +107,31 @@ def test_segment_encodes_names_once_and_leaves_the_rest_background(eager, named,
     assert ((both == 0) == (wall + floor == 0)).mean() > 0.98
 
 
-@pytest.mark.parametrize("options", [[], ["--question", "What is on the left"], ["--classes", "bed,lamp"]])
+@pytest.mark.parametrize("options", [["--question", "What is on the left"], ["--classes", "bed,lamp"]])
 def test_describe_prints_a_line_for_each_image(options, boosted, named, capsys):
     cli("describe", boosted / "final.ckpt", named / "train/images", *options)
     paths, texts = zip(*(line.split("\t") for line in capsys.readouterr().out.splitlines()), strict=True)
     assert list(paths) == sorted(map(str, (named / "train/images").iterdir()))
     answers = read_checkpoint(boosted / "final.ckpt")[HEADER]["architecture"]["answers"]
-    assert not options or set(texts) <= set(answers if "--question" in options else ["bed", "lamp"])
+    assert set(texts) <= set(answers if "--question" in options else ["bed", "lamp"])
+
+
+def test_describe_gives_each_image_the_caption_that_it_was_taught(boost, tmp_path, capsys):
+    taught = {"blue.png": "a blue wall", "red.png": "the floor is red"}
+    (tmp_path / "images").mkdir()
+    for name in taught:
+        Image.new("RGB", (32, 32), name.removesuffix(".png")).save(tmp_path / "images" / name)
+    images = [{"id": number, "file_name": name} for number, name in enumerate(taught)]
+    captions = [{"image_id": number, "caption": text} for number, text in enumerate(taught.values())]
+    (tmp_path / "captions.json").write_text(json.dumps({"images": images, "annotations": captions}))
+    (tmp_path / "own.yaml").write_text(
+        "data: {sets: {captions: {kind: captions, images: images, labels: captions.json, splits: [train]}}}"
+    )
+    options = "--config", tmp_path / "own.yaml", "--data.root", tmp_path, "--trainer.max_steps=80", "--model.lr=0.01"
+    cli("fit", *boost, *options, "--model.text_lr=0", "--runs", tmp_path)
+    capsys.readouterr()
+    cli("describe", tmp_path / "boost/uniboost/final.ckpt", tmp_path / "images")
+    assert capsys.readouterr().out.splitlines() == [f"{tmp_path}/images/{n}\t{text}" for n, text in taught.items()]
 
 
 @pytest.mark.parametrize(

@@ -58,11 +58,45 @@ def test_names_as_people_type_them(text):
         ("a.txt", "\ufeffwall\r\ntv stand \r\n\r\n"),
         ("a.txt", "Idx\tRatio\tName\n0\t0.15\twall\n1\t0.01\ttv stand\n"),
         ("a.txt", "1: tv stand\n0\twall"),
+        ("a.txt", "# the classes, in order\n\nwall  # and partitions\n// furniture\ntv stand"),
+        ("a.txt", "class_name\nwall\ntv stand"),
+        ("a.txt", "Classes:\n\nwall\ntv stand"),
+        ("a.txt", "__ignore__\nwall\ntv stand"),
+        ("a.json", '["__ignore__", "wall", "tv stand"]'),
+        ("a.json", '{"tv stand": 1, "wall": 0}'),
+        ("a.csv", "id;name\n1;tv stand\n0;wall"),
+        ("a.csv", "1;tv stand;#ff0000\n0;wall;#00FF00"),
+        ("a.csv", '"name","count","id"\n"tv stand",7,1\n"wall",9,0'),
+        ("a.csv", "label,name\n1,tv stand\n0,wall"),
+        ("a.csv", "name,r,g,b\nwall,0,0,0\ntv stand,64,0,128"),
+        ("a.csv", "tv stand,1\nwall,0"),
+        ("a.txt", "# label:color_rgb:parts:actions\nwall:0,0,0::\ntv stand:128,0,0::"),
+        ("a.txt", "# ids\n# and names\n0. wall\n\n1. tv stand"),
     ],
 )
 def test_lists_of_names_as_people_save_them(name, text, tmp_path):
     (tmp_path / name).write_bytes(text.encode())
     assert read_names(tmp_path / name) == {"0": "wall", "1": "tv stand"}
+
+
+@pytest.mark.parametrize("names", [["zone 1", "zone 2"], ["3 way valve", "pipe", "tap"], ["#1", "#2"], ["tv", "c#"]])
+def test_numbers_and_signs_inside_names_are_kept(names, tmp_path):
+    (tmp_path / "names.txt").write_text("\n".join(names))
+    assert list(read_names(tmp_path / "names.txt").items()) == [(str(n), name) for n, name in enumerate(names)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("label\nbottle", "may be a heading or a class"),
+        ("0 wall\n1 floor\nfurniture\n2 bed", "'furniture' has none"),
+        ("64 128 64\tanimal\n64 0 128\tcar", "both have the id 64"),
+    ],
+)
+def test_a_list_that_can_be_read_in_two_ways_is_refused(text, cause, tmp_path):
+    (tmp_path / "names.txt").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_names(tmp_path / "names.txt")
 
 
 def test_vqa_accuracy_is_the_official_mean_over_nine_of_ten_people():

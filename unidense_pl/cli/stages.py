@@ -20,7 +20,7 @@ from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.shards import Shards
 from unidense_pl.reporting.scores import SCORES, score_table, write_scores
 from unidense_pl.stages.base import Stage
-from unidense_pl.training.checkpointing import EndOnSigterm
+from unidense_pl.training.checkpointing import EndOnSignal
 
 
 class StageCLI(RunCLI):
@@ -66,7 +66,7 @@ class StageCLI(RunCLI):
         if (folder / SCORES).exists():
             say("This test has been run before, with the same settings and version. To repeat it, delete its folder.")
         else:
-            trainer = self.build(folder, settings, EndOnSigterm())
+            trainer = self.build(folder, settings, EndOnSignal())
             self.model.episode_folder = folder / "episodes"
             trainer.test(self.model, datamodule=self.datamodule, verbose=False)
             data = self.datamodule

@@ -107,8 +107,14 @@ def _say_now(text: str) -> None:
         os.write(STDOUT, f"\n{text}\n".encode())
 
 
-class EndOnSigterm(Callback):
-    """A test has saved its finished episodes, and Lightning's handler would make it exit as if it had succeeded."""
+class EndOnSignal(Callback):
+    """A test has saved its finished episodes. Lightning would report SIGTERM as a success, and Ctrl-C as an error."""
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt):
+            _say_now("Stopped. The same command goes on after the episodes that have finished.")
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # which Lightning has just taken away
+            raise SystemExit(128 + signal.SIGINT)
 
     def on_test_start(self, trainer: Trainer, module: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -4,7 +4,7 @@ import csv
 import re
 
 COMMENT = re.compile(r"(^|\s)(#(?!\d+$)|//).*")  # `#1` is a name
-HEADING = re.compile(r"(class|label|category)[ _]?names?|class(es)?|names|labels|categor(y|ies)|.*:", re.IGNORECASE)
+HEADING = re.compile(r"(class|label|category)[ _]?names?|class(es)?|names|labels|categor(y|ies)|[^:]*:", re.IGNORECASE)
 COLOUR = re.compile(r"[\s,;:|]+(#[0-9a-f]{6}|\d+[\s,;]+\d+[\s,;]+\d+)(:.*)?$", re.IGNORECASE)
 ID_FIRST = re.compile(r"""["']?(?P<id>-?\d+|n\d+)["']?(?:[\s:,;|=]+|[.)]\s+)(?P<name>.+)""")
 ID_LAST = re.compile(r"""(?P<name>.+?)[\s:,;|=]+["']?(?P<id>-?\d+)["']?""")
