@@ -13,6 +13,11 @@ from lab import write_lab
 from scenes import write_set
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

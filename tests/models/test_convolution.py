@@ -15,7 +15,7 @@ from unidense_pl.models.norm import group_norm
 
 @pytest.mark.parametrize("doubled", [False, True])
 @pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_outputs_and_gradients_at_any_size(doubled, bf16, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     rng = random.Random(0)

@@ -118,11 +118,9 @@ def test_under_autocast_experts_run_in_bf16_and_routers_choose_as_in_fp32(kind, 
     assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("kind", ["attention", "geglu"])
 def test_in_bf16_an_empty_expert_gets_a_zero_gradient_and_the_others_the_right_one(device, kind, dispatch):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
     layer, x = build(kind, True).to(device), torch.randn(3, 37, WIDTH, device=device)
     router = Router(0.05 * torch.randn(WIDTH, 12, device=device), shift=10 * torch.randn(WIDTH, device=device))
     weight = (layer.output if kind == "attention" else layer.down).weight

@@ -13,6 +13,15 @@ def run_compiled(block: Callable[..., Any], *inputs: Any) -> Any:
     return _compiled_call()(block, *inputs)
 
 
+def can_compile(device: torch.device) -> bool:
+    """A node may lack Triton, a C compiler or Python's headers."""
+    try:
+        run_compiled(torch.sin, torch.ones(8, device=device))
+    except Exception:
+        return False
+    return True
+
+
 def _call(block: Callable[..., Any], *inputs: Any) -> Any:
     return block(*inputs)
 

@@ -12,13 +12,19 @@ from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.episodes import Episode
 from unidense_pl.errors import UserError
+from unidense_pl.models.compiler import can_compile
 from unidense_pl.models.network import UniDense
+from unidense_pl.models.unet import MoEUNetBackbone
+from unidense_pl.moe.experts import has_grouped_kernel
 from unidense_pl.moe.router import Usage
+from unidense_pl.progress import announce
 from unidense_pl.reporting.figures import examples
 from unidense_pl.tasks.benchmark import Benchmark, BenchmarkTask
 from unidense_pl.tasks.task import Classes
 from unidense_pl.training.ddp import RankedModule
 from unidense_pl.training.step import TrainingModule
+
+LEAST_COMPILED_PASSES = 100_000  # of one image on one GPU; fewer save less time than compiling takes
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,10 @@ class Stage(RankedModule):
     episodic: ClassVar[bool]
     network: UniDense
 
-    def __init__(self, fold: int) -> None:
+    def __init__(self, fold: int, compile: bool | None = None) -> None:
         super().__init__()
+        self.compile_setting = compile
+        self.compiles = bool(compile)
         self.fold = fold
         self.benchmark: Benchmark | None = None
         self.history = History()  # what the earlier stages were trained on
@@ -103,6 +111,24 @@ class Stage(RankedModule):
 
 
 class TrainingStage(Stage, TrainingModule):
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.compile_setting is None:
+            self.compiles = self._compiling_pays()
+        if self.compiles and self.trainer.is_global_zero:
+            announce("The first step compiles, which takes minutes. --model.compile false does without.")
+
+    def passes_ahead(self) -> int:
+        """How often an image has still to go forward and back through the network, over all ranks."""
+        raise NotImplementedError
+
+    def _compiling_pays(self) -> bool:
+        """Only where that has been measured: the package's UNet, in bf16 on Hopper or Blackwell, for a long run."""
+        is_unet = self.network.is_stock and isinstance(self.network.backbone, MoEUNetBackbone)
+        in_bf16 = self.trainer.precision == "bf16-mixed"
+        is_long = self.passes_ahead() / self.trainer.world_size >= LEAST_COMPILED_PASSES
+        return is_unet and in_bf16 and is_long and has_grouped_kernel(self.device) and can_compile(self.device)
+
     def steps_per_epoch(self) -> float:
         return self.data.steps_per_epoch(self.episodic)
 

@@ -32,6 +32,7 @@ class RouterFinetuneModule(Stage):
         routers: Where they start: stage 2's meta-routers, the mean of the base tasks' routers, or at random.
         compare_without_checkpoint: Also score the same recipe on the pretrained backbone as it was before stage 1.
         recompute: Activation checkpointing: less memory for about a third more time.
+        compile: Compile the network's blocks for the tuning steps, which repays its minutes only for many draws.
     """
 
     stage = "test"
@@ -47,8 +48,9 @@ class RouterFinetuneModule(Stage):
         routers: Literal["meta", "mean", "random"] = "meta",
         compare_without_checkpoint: bool = False,
         recompute: bool = False,
+        compile: bool | None = None,
     ) -> None:
-        super().__init__(fold)
+        super().__init__(fold, compile)
         self.recipe = recipe
         earlier = self.inherit(checkpoint, routers=routers)
         self.meta = earlier.meta_routers(self.network) if routers == "meta" else None
@@ -103,10 +105,9 @@ class RouterFinetuneModule(Stage):
         labels = support.labels(task)
 
         def adapted(network: UniDense, meta: MetaRouters | None) -> Method:
+            problem = network, meta, task.kind, images, labels
             seed = episode.number
-            model = learn_task(
-                network, meta, task.kind, images, labels, self.recipe, seed, self.data.micro_batch
-            ).model()
+            model = learn_task(*problem, self.recipe, seed, self.data.micro_batch, compiled=self.compiles).model()
 
             def predict(queries: Tensor) -> tuple[Tensor, list[Usage]]:
                 output, usage = model(model.network.encode(queries))

@@ -25,6 +25,7 @@ class MetaRouterModule(TrainingStage):
         recipe: The inner loop.
         conditioned: Whether the routers see a task embedding.
         recompute: Activation checkpointing: less memory for about a third more time.
+        compile: Compile the network's blocks. By default, where that is known to repay its minutes.
     """
 
     stage = "meta"
@@ -39,8 +40,9 @@ class MetaRouterModule(TrainingStage):
         recipe: Recipe = Recipe(),
         conditioned: bool = True,
         recompute: bool = False,
+        compile: bool | None = None,
     ) -> None:
-        super().__init__(fold)
+        super().__init__(fold, compile)
         if recipe.rest_scale:
             raise UserError("stage 2 keeps the network frozen, so model.recipe.rest_scale must be 0.")
         self.lr = lr
@@ -55,9 +57,8 @@ class MetaRouterModule(TrainingStage):
         task = self.task_of(episode)
         images = episode.support.images()
         labels = episode.support.labels(task)
-        adapted = learn_task(
-            self.frozen(), self.meta, task.kind, images, labels, self.recipe, episode.number, self.data.micro_batch
-        )
+        problem = self.frozen(), self.meta, task.kind, images, labels
+        adapted = learn_task(*problem, self.recipe, episode.number, self.data.micro_batch, compiled=self.compiles)
         torch.clear_autocast_cache()  # casts made without gradients must not serve the query
 
         # Each router has its tuned value, while its gradient lands on the meta-router.
@@ -94,6 +95,10 @@ class MetaRouterModule(TrainingStage):
             self.tally_usage(episode.task, usage, len(labels))
             if episode.title not in self.examples:
                 self.show(episode.title, task, episode.query.images(), labels, task.kind.decode(output))
+
+    def passes_ahead(self) -> int:
+        episodes = self.steps_ahead() * self.data.episodes_per_update
+        return episodes * self.recipe.steps * min(self.data.shots, self.recipe.batch_size)
 
     def samples_per_step(self) -> int:
         return self.data.episodes_per_update
