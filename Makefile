@@ -13,7 +13,7 @@ STUDY := $(BIN)/python scripts/experiments.py --config small.yaml --config study
 UNIBOOST := --config uniboost.yaml --config uniboost-small.yaml
 ALONE := $(UNIBOOST) --name uniboost-alone --data.only "[pairs, objects]"
 
-.PHONY: install demo camvid folds ablations study uniboost bench bench-fewshot test test-slow lint
+.PHONY: install demo camvid folds ablations study uniboost bench bench-fewshot gpu-check test test-slow lint
 
 install: $(INSTALLED)
 
@@ -63,6 +63,9 @@ uniboost: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speed
+
+gpu-check: $(INSTALLED)
+	$(BIN)/python benchmarks/speed/gpu_check.py
 
 bench-fewshot: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"

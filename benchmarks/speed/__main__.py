@@ -19,36 +19,26 @@ from statistics import median
 from unittest.mock import patch
 
 import torch
+from comparison import Results, agrees, describe, ratios
 from layers import layer_ratios
-from problem import Sizes, save_diffusion
-from works import VARIANTS, measure, measure_apart
+from problem import CHECK, PAPER, SMALL, Sizes, save_diffusion
+from works import VARIANTS, measure, measure_apart, variants_for
 
 from unidense_pl.hardware import best_device, has_bf16
 
-CHECK = Sizes(side=128, batch=1, shots=2, steps=2, queries=1, repeats=1, narrow=True)
-SIZES = {
-    "cuda": Sizes(side=256, batch=16, shots=10, steps=30, queries=4, repeats=3),
-    "cpu": Sizes(side=128, batch=2, shots=10, steps=4, queries=1, repeats=2),
-}
-COMPARISONS = ("paper's head", "baseline"), ("paper's head", "tuned"), ("light head", "baseline")
+SIZES = {"cuda": PAPER, "cpu": SMALL}
 
 
-def compare(sizes: Sizes, variants: list[str]) -> dict[str, dict]:
+def compare(sizes: Sizes, variants: list[str]) -> Results:
     results = {}
-    gaps = {}
     with tempfile.TemporaryDirectory() as source:
         save_diffusion(Path(source), sizes.narrow)
         for variant in variants:
             results[variant] = (measure if sizes.narrow else measure_apart)(variant, source, sizes)
-            for work, figures in results[variant].items():
-                line = f"{variant}, {work}: {figures['seconds']:.3g} s, {figures['gib']:.1f} GiB"
-                if variant not in ("baseline", "light head"):
-                    ours, theirs = (torch.tensor(results[name][work]["result"]) for name in (variant, "baseline"))
-                    gap = gaps[variant, work] = (ours - theirs).norm() / theirs.norm()
-                    line += f", {gap:.1e} from the baseline's result"
-                    # In bf16, rounding changes which experts win. The tuned baseline differs by nothing else.
-                    if not gap < (1e-3 if sizes.narrow else 0.03 + 2 * gaps["tuned", work]):
-                        raise SystemExit(f"These do not agree. {line}")
+            for work in results[variant]:
+                line = describe(results, variant, work)
+                if not agrees(results, variant, work, exactly=sizes.narrow):
+                    raise SystemExit(f"These do not agree. {line}")
                 print(f"narrow {line}" if sizes.narrow else line, flush=True)
     return results
 
@@ -62,13 +52,8 @@ def start_up(*arguments: str) -> float:
     return median(times)
 
 
-def rows(results: dict[str, dict]) -> Iterator[tuple[str, float]]:
-    for work in results["baseline"]:
-        for ours, theirs in COMPARISONS:
-            speed = results[theirs][work]["seconds"] / results[ours][work]["seconds"]
-            yield f"{work}, {ours}: speed over {theirs}", speed
-        memory = results["light head"][work]["gib"] / results["baseline"][work]["gib"]
-        yield f"{work}, light head: memory over baseline", memory
+def rows(results: Results) -> Iterator[tuple[str, float]]:
+    yield from ratios(results)
     for work, ratio in layer_ratios(best_device()):
         yield f"{work}: time over dense", ratio
     for word in ("--help", "adpat"):
@@ -87,7 +72,7 @@ def main() -> None:
         return
     print(f"On {device.type} in {'bf16' if has_bf16(device) else 'fp32'}: {SIZES[device.type]}", flush=True)
     table = []
-    for work, ratio in rows(compare(SIZES[device.type], list(VARIANTS))):
+    for work, ratio in rows(compare(SIZES[device.type], variants_for(SIZES[device.type]))):
         table.append({"work": work, "ratio": round(ratio, 3)})
         print(f"{work}: {ratio:.2f}", flush=True)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)

@@ -28,10 +28,17 @@ class Sizes:
     queries: int
     repeats: int  # after one to warm up
     narrow: bool = False  # a network of the same build, small enough for a quick check
+    compiled: bool = False  # as a long run is on an H100
 
     @property
     def recipe(self) -> Recipe:
         return Recipe(self.steps)
+
+
+PAPER = Sizes(side=256, batch=16, shots=10, steps=30, queries=4, repeats=2, compiled=True)
+SMALL = Sizes(side=128, batch=2, shots=10, steps=4, queries=1, repeats=2)
+CHECK = Sizes(side=128, batch=1, shots=2, steps=2, queries=1, repeats=1, narrow=True)
+TINY = Sizes(side=64, batch=1, shots=2, steps=1, queries=1, repeats=1, narrow=True)
 
 
 def save_diffusion(folder: Path, narrow: bool) -> None:

@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -31,14 +33,20 @@ from unidense_pl.stages.pretrain import MultiTaskPretrainModule
 from unidense_pl.tasks.taskonomy import TASKONOMY
 
 
+class FirstGradients(Exception):
+    pass
+
+
 class Product(nn.Module):
-    def __init__(self, source: str, sizes: Sizes, device: torch.device, light: bool) -> None:
+    def __init__(self, source: str, sizes: Sizes, device: torch.device, light: bool, compiled: bool = True) -> None:
         super().__init__()
+        self.compiled = compiled and sizes.compiled
         self.sizes = sizes
         self.device = device
         self.predictors = {}
         head = LightHead if light else VAEDecoderHead
-        self.stage1 = stage1 = MultiTaskPretrainModule(MoEUNetBackbone(source), head, warmup=0, router_noise=False)
+        options = {"warmup": 0, "router_noise": False, "compile": self.compiled}
+        self.stage1 = stage1 = MultiTaskPretrainModule(MoEUNetBackbone(source), head, **options)
         stage1.take_tasks(TASKONOMY)
         network = stage1.network
         self.meta = MetaRouters(stage1.network.backbone.gates)
@@ -58,11 +66,29 @@ class Product(nn.Module):
             self.predictors[task] = Predictor(viewer, {}, ValueEncoding([0], [1], "float32"), Bands.plain(), None)
         return self.predictors[task].output(views.images())
 
-    def adapt(self, support: Views) -> TaskModel:
+    def adapt(self, support: Views, **changes: object) -> TaskModel:
         self.predictors.clear()
+        recipe = replace(self.sizes.recipe, **changes)
         with best_precision(self.device):
             problem = TASK.kind, support.images(), support.labels(TASK)
-            return learn_task(self.stage1.frozen(), self.meta, *problem, self.sizes.recipe).model()
+            return learn_task(self.stage1.frozen(), self.meta, *problem, recipe, compiled=self.compiled).model()
+
+    def adapt_as_in_test(self, support: Views) -> None:
+        """It also tunes the rest of the network."""
+        self.stage1.teardown("test")
+        recipe = replace(self.sizes.recipe, rest_scale=0.01)
+        with best_precision(self.device):
+            learn_task(self.stage1.network, self.meta, TASK.kind, support.images(), support.labels(TASK), recipe)
+
+    def pass_without_step(self, views: Views) -> None:
+        """Stage 1 up to its first gradients, which needs no memory for an optimizer."""
+
+        def stop(*_: object) -> None:
+            raise FirstGradients
+
+        self.stage1.finish_step = stop
+        with suppress(FirstGradients):
+            self.steps(views, Clock(self.device, 0))
 
     def episodes(self, support: Views, query: Views, clock: Clock) -> list[float]:
         self.predictors.clear()
@@ -75,7 +101,7 @@ class Product(nn.Module):
                 self.network = stage1.network
                 return Checkpoint(Path(path), {"base_tasks": list(stage1.routers)}, stage1.state_dict())
 
-        stage2 = FromMemory("", recipe=self.sizes.recipe)
+        stage2 = FromMemory("", recipe=self.sizes.recipe, compile=self.compiled)
         stage2.take_tasks(TASKONOMY)
         stage2.meta = self.meta
         reports = self.fit(stage2, [Episode(TASK.name, None, 0, support, query)], clock)
