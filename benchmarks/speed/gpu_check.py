@@ -27,6 +27,7 @@ from layers import layer_ratios
 from problem import PAPER, TINY, Sizes, save_diffusion
 from works import EPISODE, STEP, fill_compilers_cache, measure, variants_for
 
+from unidense_pl.files import write_bytes
 from unidense_pl.hardware import best_device
 
 ROOT = Path(__file__).parents[2]
@@ -43,6 +44,7 @@ class Check:
         self.scratch = scratch
         self.source = str(scratch / "diffusion")
         self.log = out / "log.txt"
+        self.report = out / "report.md"
         self.findings = Findings(sizes)
         self.processes = multiprocessing.get_context("forkserver")  # imports the libraries once for all of them
         self.processes.set_forkserver_preload(LIBRARIES)
@@ -72,6 +74,7 @@ class Check:
             failure = traceback.format_exc()[-3000:]
         self.findings.parts.append(Part(name, time.perf_counter() - start, failure))
         print(f"{name}: {'FAILED' if failure else 'passed'} in {self.findings.parts[-1].seconds:.0f} s", flush=True)
+        write_bytes(self.report, report(self.findings).encode())  # each time, in case the job is cut short
 
     def apart(self, work: Callable[..., Any], *arguments: object) -> Any:
         with ProcessPoolExecutor(1, self.processes) as pool:
@@ -142,11 +145,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         check = Check(TINY if arguments.tiny else PAPER, Path(scratch), arguments.out)
         check.log.write_text("")
-        try:
-            check.run()
-        finally:  # Ctrl-C too leaves a report
-            (arguments.out / "report.md").write_text(report(check.findings))
-    print(f"Wrote {arguments.out / 'report.md'}")
+        check.run()
+    print(f"Wrote {check.report}")
     sys.exit(any(part.failure for part in check.findings.parts))
 
 
