@@ -2,14 +2,13 @@
 
 import json
 import os
-import zlib
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from unidense_pl.errors import UserError
-from unidense_pl.locks import locked
 
 
 @contextmanager
@@ -21,24 +20,29 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """The same for a library that opens its file by name. Two writers of one file take turns."""
+    """The same for a library that opens its file by name. Each writer has a partial file of its own."""
     # The file's own name may already be as long as names can be.
-    partial = path.with_name(f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}.partial")
+    partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(partial.with_suffix(".lock")):
-            try:
-                yield partial
-                with partial.open("rb+") as stream:
-                    os.fsync(stream.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        yield partial
+        with partial.open("rb+") as stream:
+            os.fsync(stream.fileno())
+        partial.replace(path)
     except OSError as error:
         raise UserError(
             f"cannot write {path}: {error.strerror or error}. Files written earlier are intact; "
             "put that right and run the same command again."
         ) from error
+    finally:
+        if partial.is_file():
+            partial.unlink()
+
+
+def remove_partials(folder: Path) -> None:
+    """Those that a killed writer left. Nobody else may be writing there."""
+    for path in folder.rglob(f".*.{'[0-9a-f]' * 8}.partial"):
+        path.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -39,7 +39,7 @@ def chosen_device(name: Device) -> torch.device:
     """The user's choice, or else the best."""
     if name in (None, "auto"):
         return best_device()
-    if not re.fullmatch(r"cpu|mps|cuda(:\d{1,2})?", str(name)):
+    if not re.fullmatch(r"cpu|mps|cuda(:[1-9]?\d)?", str(name)):
         raise UserError(f"the device is {str(name)!r}, and must be cpu, cuda, cuda:NUMBER or mps.")
     device = torch.device(str(name))
     if device.type == "mps" and not torch.backends.mps.is_available():
@@ -66,6 +66,11 @@ def best_precision(device: torch.device) -> torch.autocast:
 
 def full_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, torch's own is true inside `torch.compile` too."""
+    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
 
 
 def in_float64(tensor: Tensor) -> Tensor:

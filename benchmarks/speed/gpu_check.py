@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from comparison import agrees, describe
@@ -82,13 +82,19 @@ class Check:
 
     def python(self, *arguments: object) -> str:
         words = [sys.executable, *map(str, arguments)]
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": MOST_SECONDS}
-        done = subprocess.run(words, cwd=ROOT, **options)
+        with tempfile.TemporaryFile("w+") as stream:
+            try:
+                subprocess.run(words, cwd=ROOT, stdout=stream, stderr=stream, timeout=MOST_SECONDS, check=True)
+            except subprocess.SubprocessError as error:
+                raise RuntimeError(self.logged(words, stream)[-2000:]) from error
+            return self.logged(words, stream)
+
+    def logged(self, words: list[str], stream: IO[str]) -> str:
+        stream.seek(0)
+        output = stream.read()
         with self.log.open("a") as log:
-            log.write(f"$ {' '.join(words)}\n{done.stdout}\n")
-        if done.returncode:
-            raise RuntimeError(done.stdout[-2000:])
-        return done.stdout
+            log.write(f"$ {' '.join(words)}\n{output}\n")
+        return output
 
     def cuda_tests(self) -> None:
         folders = "tests/moe", "tests/models", "tests/stages", "tests/training"

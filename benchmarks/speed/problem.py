@@ -28,7 +28,7 @@ class Sizes:
     queries: int
     repeats: int  # after one to warm up
     narrow: bool = False  # a network of the same build, small enough for a quick check
-    compiled: bool = False  # as a long run is on an H100
+    compiled: bool = False  # as with compile.yaml
 
     @property
     def recipe(self) -> Recipe:

@@ -7,8 +7,10 @@ import shutil
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from helpers import changed, cli, finish, scores, spawn
@@ -53,8 +55,15 @@ def assert_same_run(folder, reference):
     assert not list(folder.rglob(".*"))
 
 
+def signal_job(process, number):
+    """As a scheduler does. W&B's own process is in another group."""
+    for member in [process, *psutil.Process(process.pid).children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            member.send_signal(number)
+
+
 def signal_group(process, number):
-    os.killpg(process.pid, number)
+    signal_job(process, number)
     output, _ = process.communicate(timeout=120)
     assert process.returncode == 128 + number and "Traceback" not in output, output
     assert f"Stopped by {number.name} and saved" in output
@@ -95,6 +104,17 @@ def test_five_signals_at_random_moments(number, ranks, tiny, trained, tmp_path):
     assert len({path.name for path in folder.glob("wandb/offline-run-*/*.wandb")}) == 6  # each has its own id
 
 
+def test_a_reader_that_the_signal_ends_too_costs_nothing(tiny, trained, tmp_path):
+    command = *fit_command("pretrain", tiny, trained, 50), "--trainer.val_check_interval=1", "--runs", tmp_path
+    process = spawn(*command, "--wandb=offline", "--trainer.callbacks=DeviceStatsMonitor")
+    folder = tmp_path / "tiny/fold1/pretrain"
+    wait_for(process, lambda: steps_logged(folder) >= 2)
+    process.stdout.close()  # as `| tee log` would
+    signal_job(process, signal.SIGTERM)
+    assert process.wait(120) == 143
+    assert read_checkpoint(folder / "last.ckpt")["global_step"] == steps_logged(folder)
+
+
 @pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(tiny, trained, tmp_path):
     command = [*fit_command("meta", tiny, trained, 10), "--model.recipe.steps=100000", "--runs", tmp_path]
@@ -114,6 +134,7 @@ class BrokenLogger(CSVLogger):
 
 def test_a_failing_logger_costs_nothing(tiny, trained, tmp_path, capsys):
     logger = f"--trainer.logger={__name__}.BrokenLogger", f"--trainer.logger.save_dir={tmp_path}"
+    logger += ("--trainer.callbacks=LearningRateMonitor",)  # which calls it too
     cli("fit", "--config", "pretrain.yaml", *tiny, "--runs", tmp_path, *logger)
     assert capsys.readouterr().out.count("BrokenLogger failed (its process has ended)") == 1
     assert_same_run(tmp_path / "tiny/fold1/pretrain", trained / "pretrain")

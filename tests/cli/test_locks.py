@@ -1,5 +1,6 @@
 """Two commands never write to one folder or file at once."""
 
+import errno
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +9,15 @@ import pytest
 from helpers import cli, finish, refusal, spawn
 
 from unidense_pl.files import atomic
-from unidense_pl.locks import sole_writer
+from unidense_pl.locks import FOLDER_LOCK, sole_writer
 
 HOLDER = """
 import sys, time
 from pathlib import Path
+from unidense_pl.files import atomic
 from unidense_pl.locks import sole_writer
 
-with sole_writer(Path(sys.argv[1])):
+with sole_writer(Path(sys.argv[1])), atomic(Path(sys.argv[1], "unfinished")):
     print(flush=True)
     time.sleep(100)
 """
@@ -65,7 +67,19 @@ def test_all_ranks_stop_at_a_folder_in_use(tiny, tmp_path):
     finish(spawn(*command, "--trainer.devices=2"))
 
 
-def test_writers_of_one_file_take_turns(tmp_path):
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_is_named_and_used(number, tmp_path, monkeypatch, capsys):
+    def flock(*_):
+        raise OSError(number, "no locks")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    (tmp_path / FOLDER_LOCK).write_text("left by a process on another node")
+    with sole_writer(tmp_path), atomic(tmp_path / "file") as stream:
+        stream.write(b"whole")
+    assert "has no locks" in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_writers_of_one_file_each_leave_it_whole(tmp_path):
     def write(number):
         with atomic(tmp_path / "file") as stream:
             for _ in range(5):

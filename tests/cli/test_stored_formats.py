@@ -43,4 +43,5 @@ def test_version_1(shards, raw, tiny, trained, tmp_path, capsys):
     assert (old / "manifest.json").read_bytes() == (shards / "manifest.json").read_bytes()
     capsys.readouterr()
     cli("test", *options)
-    assert printed.endswith(capsys.readouterr().out) and scores(tmp_path) == record
+    remark, table = capsys.readouterr().out.split("\n", 1)
+    assert "has been run before" in remark and printed.endswith(table) and scores(tmp_path) == record

@@ -161,6 +161,22 @@ def test_yolo_polygons_take_their_names_from_the_usual_file(tmp_path):
             read(tmp_path, {"labels/a.txt": text}, [])
 
 
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("# two of them\nbox\ndisc", ["box", "disc"]),
+        ("classes\nbox\ndisc", ["box", "disc"]),
+        ("id;name\n0;box\n1;disc", ["box", "disc"]),
+        ("labels\ndisc", ["labels", "disc"]),
+        ("10 cents\n20 cents", ["10 cents", "20 cents"]),
+    ],
+)
+def test_yolo_names_keep_their_places(text, names, tmp_path):
+    line = " ".join(map(str, np.divide(CORNERS, (80, 60)).ravel()))
+    files = {"labels/a.txt": f"0 {line}", "labels/b.txt": f"1 {line}", "classes.txt": text}
+    assert read(tmp_path, files, ["images/a.jpg", "images/b.jpg"]).encoding.names[:2] == names
+
+
 @pytest.mark.parametrize("crs", ["degrees", "named", "unnamed"])
 def test_geojson_lands_on_each_image_that_it_touches(crs, tmp_path):
     for number, east in enumerate((500_000, 500_010, 600_000)):

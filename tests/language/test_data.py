@@ -69,6 +69,7 @@ def test_names_as_people_type_them(text):
         ("a.csv", '"name","count","id"\n"tv stand",7,1\n"wall",9,0'),
         ("a.csv", "label,name\n1,tv stand\n0,wall"),
         ("a.csv", "name,r,g,b\nwall,0,0,0\ntv stand,64,0,128"),
+        ("a.txt", "tv stand 1\nwall 0"),
         ("a.csv", "tv stand,1\nwall,0"),
         ("a.txt", "# label:color_rgb:parts:actions\nwall:0,0,0::\ntv stand:128,0,0::"),
         ("a.txt", "# ids\n# and names\n0. wall\n\n1. tv stand"),
@@ -79,7 +80,17 @@ def test_lists_of_names_as_people_save_them(name, text, tmp_path):
     assert read_names(tmp_path / name) == {"0": "wall", "1": "tv stand"}
 
 
-@pytest.mark.parametrize("names", [["zone 1", "zone 2"], ["3 way valve", "pipe", "tap"], ["#1", "#2"], ["tv", "c#"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["zone 1", "zone 2"],
+        ["3 way valve", "pipe", "tap"],
+        ["#1", "#2"],
+        ["tv", "c#"],
+        ["sky", "boeing 737", "airbus 320"],
+        ["mig 29", "su 27"],
+    ],
+)
 def test_numbers_and_signs_inside_names_are_kept(names, tmp_path):
     (tmp_path / "names.txt").write_text("\n".join(names))
     assert list(read_names(tmp_path / "names.txt").items()) == [(str(n), name) for n, name in enumerate(names)]
@@ -88,6 +99,7 @@ def test_numbers_and_signs_inside_names_are_kept(names, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("stage 1\ngrade 2", "may be an id or part of the name"),
         ("label\nbottle", "may be a heading or a class"),
         ("0 wall\n1 floor\nfurniture\n2 bed", "'furniture' has none"),
         ("64 128 64\tanimal\n64 0 128\tcar", "both have the id 64"),

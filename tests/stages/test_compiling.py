@@ -18,7 +18,6 @@ from unidense_pl.models.heads import LightHead, VAEDecoderHead
 from unidense_pl.models.norm import _by_channel
 from unidense_pl.models.unet import MoEUNetBackbone
 from unidense_pl.models.vit import MoEViTBackbone
-from unidense_pl.moe.experts import Fused
 from unidense_pl.stages.pretrain import MultiTaskPretrainModule
 from unidense_pl.tasks.task import Classes, Masks, Values
 from unidense_pl.tasks.taskonomy import TASKONOMY
@@ -62,7 +61,7 @@ def backend(monkeypatch):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("unidense_pl.moe.layers.best_dispatch", lambda _: Fused)
+    monkeypatch.setattr("unidense_pl.moe.experts.has_grouped_kernel", lambda _: True)
     with torch.autocast("cpu", torch.bfloat16):
         yield
 
@@ -121,6 +120,9 @@ def test_blocks_compile_whole_and_once_for_all_steps_tasks_and_episodes(stage1, 
         learn_task(stage1.network.eval(), None, *problem(task), Recipe(2), compiled=True)
         counts.append(counter.frame_count)
     assert 0 < counts[0] == counts[1] < counts[2] == counts[3] == counts[4]
+    code = "".join(graph.code for graph in counter.graphs)
+    assert "grouped_mm" in code  # and not what export takes
+    assert "rsqrt" in code or isinstance(stage1.network.backbone, MoEViTBackbone)  # the norm by channels
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,7 @@ def test_the_compilers_group_norm_is_torchs():
 @pytest.mark.slow
 def test_the_setting_takes_all_stages_and_may_change_between_jobs(tiny, trained, backend, tmp_path):
     counter = backend("aot_eager")
-    all_stages(*tiny, "--runs", tmp_path, "--model.compile=true", "--model.recompute=true", "--data.max_queries=2")
+    all_stages(*tiny, "--runs", tmp_path, "--config=compile.yaml", "--model.recompute=true", "--data.max_queries=2")
     assert counter.frame_count and scores(tmp_path)
     before = weights(tmp_path / "tiny/fold1/meta/final.ckpt")
     assert before.keys() == weights(trained / "meta/final.ckpt").keys()
@@ -182,7 +184,7 @@ def test_on_a_gpu_a_pass_never_waits(stage1, views):
 @pytest.mark.parametrize(
     ("task", "options", "recompute"),
     [
-        (TASKS[0], {"batch_size": 3}, False),  # batches of two sizes
+        (TASKS[0], {"batch_size": 3}, False),
         (TASKS[1], {"rest_scale": 0.01}, True),
         (TASKS[2], {"shift": 0.1, "mirror": True}, False),
         (TASKS[1], {"rest_scale": 0.1, "rest": "lora"}, False),
@@ -190,13 +192,14 @@ def test_on_a_gpu_a_pass_never_waits(stage1, views):
 )
 def test_replayed_steps_give_what_plain_ones_do(stage1, task, options, recompute, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr("unidense_pl.models.part.run_compiled", lambda block, *inputs: block(*inputs))
     network = stage1.network.cuda().eval()
     network.recompute_activations(recompute)
-    given = problem(task, 5, "cuda")
+    given = problem(task, 6, "cuda")
     recipe = Recipe(8, router_lr=0, readout_lr=1e-3, **options)  # moving routers would magnify rounding
     moves = []
     for least in (1, 99):
         monkeypatch.setattr(fewshot, "LEAST_REPLAYED_STEPS", least)
-        adapted = learn_task(network, None, *given, recipe, micro_batch=2)
+        adapted = learn_task(network, None, *given, recipe, micro_batch=2, compiled=True)
         moves.append(adapted.tuned["readout.fine.weight"] - adapted.start.readout.fine.weight)
     assert relative_error(*moves) < 0.05

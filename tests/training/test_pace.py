@@ -16,4 +16,4 @@ def test_a_slow_loader_shows_as_waiting(tiny, tmp_path, monkeypatch):
     cli("fit", "--config", "pretrain.yaml", *tiny, "--runs", tmp_path)
     lines = [json.loads(line) for line in (tmp_path / "tiny/fold1/pretrain/speed.jsonl").read_text().splitlines()]
     waited = [line["speed/data_wait"] * 3 / line["speed/samples_per_second"] for line in lines]  # in seconds
-    assert len(waited) == 4 and max(waited) == waited[2] >= 1
+    assert len(waited) == 4 and sorted(waited)[-1] >= 1 > sorted(waited)[-2]

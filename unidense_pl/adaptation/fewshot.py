@@ -3,6 +3,7 @@
 Stage 2's inner loop, stage 3 and `adapt` all come through `learn_task`.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -114,7 +115,7 @@ def learn_task(
     """Adapt to the support `images` and `labels`. Neither `network` nor `meta` changes.
 
     `micro_batch` bounds the images in one pass; it changes the memory needed and not the result. With `compiled`, the
-    steps run compiled blocks.
+    steps run compiled blocks, and on a GPU as a CUDA graph.
     """
     most = min(recipe.batch_size, micro_batch or recipe.batch_size)
     if recipe.rest_scale:
@@ -145,7 +146,8 @@ def learn_task(
         shown, truth, batch_size = part
         return task.loss(twin(shown)[0], truth).sum() / batch_size
 
-    replay = images.is_cuda and network.is_stock and recipe.steps >= LEAST_REPLAYED_STEPS
+    same_sizes = len(images) % math.ceil(len(images) / recipe.batch_size) == 0  # of all batches
+    replay = compiled and images.is_cuda and network.is_stock and same_sizes and recipe.steps >= LEAST_REPLAYED_STEPS
     batches = bar(_batches(len(images), recipe.batch_size, generator), "tuning", recipe.steps)
     with batches, quick.network.compiling(compiled):
         return Adapted(model, tune(quick, map(parts, batches), loss, recipe.steps, recipe.rates(), replay))

@@ -48,7 +48,7 @@ def tune(
     """The parameters after `steps` of a fresh Adam, by name. `rates` gives each submodule to tune its rate.
 
     A step descends the sum of the losses of a batch's parts, which pass one at a time. Frozen parameters stay frozen.
-    With `replay`, a step is a CUDA graph, so `loss` must never wait for the GPU.
+    With `replay`, a step is a CUDA graph, so all batches must have one shape and `loss` must never wait for the GPU.
     """
     copies: dict[str, Tensor] = {}
     by_rate = defaultdict(list)

@@ -1,6 +1,6 @@
 """A step as a CUDA graph: recorded once, and then repeated without Python."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -18,42 +18,35 @@ class _Recording(NamedTuple):
 
 
 class Replayed(Generic[Batch]):
-    """Does what `step` does, if that never waits for the GPU and depends on a batch's tensors only by their values.
+    """Does what `step` does, if that never waits for the GPU and batches differ only in their tensors' values.
 
-    The first batch of each shape runs as usual, which makes the optimizer's state and chooses the kernels.
+    The first batch runs as usual, which makes the optimizer's state and chooses the kernels.
     """
 
     def __init__(self, step: Callable[[Batch], Tensor]) -> None:
         self.step = step
-        self.seen: set[Hashable] = set()
-        self.recordings: dict[Hashable, _Recording] = {}
-        self.pool = torch.cuda.graph_pool_handle()  # one step runs at a time, so they all use the same memory
+        self.warm = False
+        self.recording: _Recording | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
         """The result holds until the next call."""
-        with torch.cuda.device(_tensors(batch)[0].device):
-            return self._take(batch)
-
-    def _take(self, batch: Batch) -> Tensor:
-        shape = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(batch))
-        if shape not in self.seen:
-            self.seen.add(shape)
+        if not self.warm:
+            self.warm = True
             return self.step(batch)
-        if shape not in self.recordings:
-            self.recordings[shape] = self._record(batch)
-        recording = self.recordings[shape]
-        for place, tensor in zip(recording.inputs, _tensors(batch), strict=True):
-            place.copy_(tensor)
-        recording.graph.replay()
-        return recording.result
+        tensors = _tensors(batch)
+        with torch.cuda.device(tensors[0].device):
+            self.recording = self.recording or self._record(batch)
+            for place, tensor in zip(self.recording.inputs, tensors, strict=True):
+                place.copy_(tensor)
+            self.recording.graph.replay()
+        return self.recording.result
 
     def _record(self, batch: Batch) -> _Recording:
         own = tree_map_only(Tensor, torch.empty_like, batch)
         graph = torch.cuda.CUDAGraph()
+        stream = _side_stream(torch.cuda.current_device())
         # Other threads may go on using the GPU, as the loader's does to pin memory.
-        with torch.cuda.graph(
-            graph, self.pool, _side_stream(torch.cuda.current_device()), capture_error_mode="thread_local"
-        ):
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             result = self.step(own)
         return _Recording(graph, _tensors(own), result)
 

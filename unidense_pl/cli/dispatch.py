@@ -18,6 +18,7 @@ from unidense_pl.cli.run_cli import RunCLI
 from unidense_pl.cli.stages import StageCLI
 from unidense_pl.errors import UserError
 from unidense_pl.training.ddp import RankedModule
+from unidense_pl.training.steady_output import steady_streams
 
 LANGUAGE = "unidense_pl.language."
 
@@ -64,7 +65,7 @@ def run_stage(command: str, arguments: list[str]) -> None:
                 files.append(Path(scratch, f"{len(files)}-{Path(name).name}"))
                 files[-1].write_text(yaml.safe_dump(layer, sort_keys=False))
         cli = runner(command, module_class, overlays, [*(f"--config={file}" for file in files), *rest])
-    with cli.held:
+    with cli.held, steady_streams():
         if command == "test":
             cli.test()
         else:

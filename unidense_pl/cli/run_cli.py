@@ -20,6 +20,7 @@ from unidense_pl.files import write_bytes
 from unidense_pl.training.checkpointing import UNFINISHED, KeepCheckpoints, stopped_early, write_final
 from unidense_pl.training.claim import ClaimFolder
 from unidense_pl.training.ddp import RankedModule
+from unidense_pl.training.steady_output import end_wandb
 
 DEFAULT_NAME = "unidense"
 
@@ -34,7 +35,7 @@ class RunCLI(LightningCLI):
         self.command = command
         self.module_class = module_class
         self.overlays = overlays
-        self.held = ExitStack()  # the lock on the run's folder, once there is work to do
+        self.held = ExitStack()  # the lock on the run's folder and any W&B run, once there is work to do
         super().__init__(
             self.models,
             self.data_class,
@@ -152,6 +153,7 @@ class RunCLI(LightningCLI):
         # Each job is a W&B run of its own, in one group. Under one id, a deleted run would block it for ever, and
         # offline parts would replace each other when they are uploaded.
         group = f"{name[-100:]} {fingerprint({'folder': str(folder.absolute()), **settings})}"
+        self.held.push(end_wandb)
         offline = config.wandb == "offline"
         return [WandbLogger(name, folder, group=group, offline=offline, project="unidense-pl", config=settings)]
 

@@ -20,6 +20,7 @@ from unidense_pl.errors import UserError
 from unidense_pl.hardware import chosen_device, has_bf16, usable_gpus
 from unidense_pl.training.checkpoint_files import CheckpointFiles
 from unidense_pl.training.dashboard import Dashboard
+from unidense_pl.training.steady_output import steady_logger
 
 # The stages depend on these, so they are not settings.
 FIXED_TRAINER = {
@@ -101,7 +102,7 @@ def make_trainer(
     options["callbacks"] = [*_as_list(options["callbacks"]), Dashboard(folder), *callbacks]
     options["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in options["callbacks"])
     options["plugins"] = [*_with_environment(_as_list(options["plugins"])), CheckpointFiles()]
-    options["logger"] = [*_as_list(options["logger"]), *loggers] or False
+    options["logger"] = list(map(steady_logger, [*_as_list(options["logger"]), *loggers])) or False
     options["default_root_dir"] = options["default_root_dir"] or folder
     try:
         if options["strategy"] == "ddp":

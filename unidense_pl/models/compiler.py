@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from unidense_pl.errors import UserError, first_line
+
 MOST_GRAPHS = 1024  # one for each build of a block, size of its input and choice of what learns
 
 
@@ -13,13 +15,14 @@ def run_compiled(block: Callable[..., Any], *inputs: Any) -> Any:
     return _compiled_call()(block, *inputs)
 
 
-def can_compile(device: torch.device) -> bool:
-    """A node may lack Triton, a C compiler or Python's headers."""
+def check_compiler(device: torch.device) -> None:
     try:
         run_compiled(torch.sin, torch.ones(8, device=device))
-    except Exception:
-        return False
-    return True
+    except Exception as error:
+        raise UserError(
+            f"torch.compile does not work here ({first_line(error)}). It needs a C++ compiler and Python's headers, "
+            "and for a GPU Triton. Install those, or pass --model.compile false."
+        ) from error
 
 
 def _call(block: Callable[..., Any], *inputs: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unidense_pl.hardware import is_exporting
 from unidense_pl.models.norm import group_norm
 from unidense_pl.moe.experts import compute_dtype
 
@@ -23,7 +24,7 @@ class Convolution(nn.Conv2d):
         return twin
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.compiler.is_exporting() or _pixels(x) >= self.in_channels // 2:
+        if not x.is_cpu or is_exporting() or _pixels(x) >= self.in_channels // 2:
             return super().forward(x)
         # For a few pixels, torch's own would spend its time on rearranging the kernels.
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
@@ -34,7 +35,7 @@ class Convolution(nn.Conv2d):
     def doubled(self, x: Tensor) -> Tensor:
         """The convolution of `x` upsampled by two to the nearest pixel."""
         # For a few pixels, preparing the kernel below costs more than it saves.
-        if torch.compiler.is_exporting() or _pixels(x) < self.in_channels / 2:
+        if is_exporting() or _pixels(x) < self.in_channels / 2:
             return self(F.interpolate(x, scale_factor=2))
         # The nine pixels under a kernel are only four, so add the weights that meet.
         # Not avg_pool2d, whose channels-last gradient on CUDA is wrong with padding in torch 2.11.

@@ -10,7 +10,7 @@ VECTOR = 16  # on a CPU, torch's bf16 backward pass for channels-last groups nar
 
 
 def group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling():
         return _by_channel(norm, x)
     with torch.autocast(x.device.type, enabled=False):  # on a GPU, it would store the largest maps in fp32
         weight = norm.weight.to(x.dtype)

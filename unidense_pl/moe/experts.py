@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unidense_pl.hardware import is_exporting
+
 ALIGNMENT = 8  # grouped_mm needs rows of a multiple of 16 bytes, in bf16 too
 FUSED_CAPABILITIES = 9, 10  # grouped_mm has a kernel for these major compute capabilities: the H100's and the B200's
 
@@ -211,12 +213,12 @@ class _Loop(torch.autograd.Function):
 
 
 def best_dispatch(device: torch.device) -> type[Dispatch]:
-    if torch.compiler.is_exporting():  # ONNX has no grouped product
+    if is_exporting():  # ONNX has no grouped product
         return Masked
-    if device.type == "cpu":
-        return Masked if torch.compiler.is_compiling() else Looped  # the loop's shapes follow from the data
-    # Elsewhere, as on an A100, grouped_mm is a loop that waits for the GPU.
-    return Fused if has_grouped_kernel(device) and compute_dtype(device) == torch.bfloat16 else Masked
+    if has_grouped_kernel(device) and compute_dtype(device) == torch.bfloat16:
+        return Fused
+    # On other GPUs, grouped_mm is a loop that waits. Our own loop's shapes follow from the data, so it cannot compile.
+    return Looped if device.type == "cpu" and not torch.compiler.is_compiling() else Masked
 
 
 def has_grouped_kernel(device: torch.device) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from unidense_pl.adaptation.loop import precast
@@ -12,10 +13,8 @@ from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.episodes import Episode
 from unidense_pl.errors import UserError
-from unidense_pl.models.compiler import can_compile
+from unidense_pl.models.compiler import check_compiler
 from unidense_pl.models.network import UniDense
-from unidense_pl.models.unet import MoEUNetBackbone
-from unidense_pl.moe.experts import has_grouped_kernel
 from unidense_pl.moe.router import Usage
 from unidense_pl.progress import announce
 from unidense_pl.reporting.figures import examples
@@ -23,8 +22,6 @@ from unidense_pl.tasks.benchmark import Benchmark, BenchmarkTask
 from unidense_pl.tasks.task import Classes
 from unidense_pl.training.ddp import RankedModule
 from unidense_pl.training.step import TrainingModule
-
-LEAST_COMPILED_PASSES = 100_000  # of one image on one GPU; fewer save less time than compiling takes
 
 
 @dataclass(frozen=True)
@@ -43,10 +40,9 @@ class Stage(RankedModule):
     episodic: ClassVar[bool]
     network: UniDense
 
-    def __init__(self, fold: int, compile: bool | None = None) -> None:
+    def __init__(self, fold: int, compile: bool = False) -> None:
         super().__init__()
-        self.compile_setting = compile
-        self.compiles = bool(compile)
+        self.compiles = compile
         self.fold = fold
         self.benchmark: Benchmark | None = None
         self.history = History()  # what the earlier stages were trained on
@@ -73,6 +69,9 @@ class Stage(RankedModule):
     def setup(self, stage: str) -> None:
         if self.benchmark is None:
             self.take_tasks(self.data.benchmark)
+        if self.compiles:
+            check_compiler(self.trainer.strategy.root_device)
+            rank_zero_only(announce)("The first step compiles, which takes minutes.")
         super().setup(stage)
 
     def task_of(self, episode: Episode[Any]) -> BenchmarkTask:
@@ -111,24 +110,6 @@ class Stage(RankedModule):
 
 
 class TrainingStage(Stage, TrainingModule):
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        if self.compile_setting is None:
-            self.compiles = self._compiling_pays()
-        if self.compiles and self.trainer.is_global_zero:
-            announce("The first step compiles, which takes minutes. --model.compile false does without.")
-
-    def passes_ahead(self) -> int:
-        """How often an image has still to go forward and back through the network, over all ranks."""
-        raise NotImplementedError
-
-    def _compiling_pays(self) -> bool:
-        """Only where that has been measured: the package's UNet, in bf16 on Hopper or Blackwell, for a long run."""
-        is_unet = self.network.is_stock and isinstance(self.network.backbone, MoEUNetBackbone)
-        in_bf16 = self.trainer.precision == "bf16-mixed"
-        is_long = self.passes_ahead() / self.trainer.world_size >= LEAST_COMPILED_PASSES
-        return is_unet and in_bf16 and is_long and has_grouped_kernel(self.device) and can_compile(self.device)
-
     def steps_per_epoch(self) -> float:
         return self.data.steps_per_epoch(self.episodic)
 

@@ -48,7 +48,7 @@ class RouterFinetuneModule(Stage):
         routers: Literal["meta", "mean", "random"] = "meta",
         compare_without_checkpoint: bool = False,
         recompute: bool = False,
-        compile: bool | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(fold, compile)
         self.recipe = recipe

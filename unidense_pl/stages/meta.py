@@ -25,7 +25,7 @@ class MetaRouterModule(TrainingStage):
         recipe: The inner loop.
         conditioned: Whether the routers see a task embedding.
         recompute: Activation checkpointing: less memory for about a third more time.
-        compile: Compile the network's blocks. By default, where that is known to repay its minutes.
+        compile: Compile the network's blocks, which takes minutes at the start, and replay inner steps as CUDA graphs.
     """
 
     stage = "meta"
@@ -40,7 +40,7 @@ class MetaRouterModule(TrainingStage):
         recipe: Recipe = Recipe(),
         conditioned: bool = True,
         recompute: bool = False,
-        compile: bool | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(fold, compile)
         if recipe.rest_scale:
@@ -95,10 +95,6 @@ class MetaRouterModule(TrainingStage):
             self.tally_usage(episode.task, usage, len(labels))
             if episode.title not in self.examples:
                 self.show(episode.title, task, episode.query.images(), labels, task.kind.decode(output))
-
-    def passes_ahead(self) -> int:
-        episodes = self.steps_ahead() * self.data.episodes_per_update
-        return episodes * self.recipe.steps * min(self.data.shots, self.recipe.batch_size)
 
     def samples_per_step(self) -> int:
         return self.data.episodes_per_update

@@ -45,7 +45,7 @@ class MultiTaskPretrainModule(TrainingStage):
         load_balancing: Give that weight to a load-balancing loss instead.
         router_noise: Add Eq. 3's noise to the routers' logits.
         recompute: Activation checkpointing: less memory for about a third more time.
-        compile: Compile the network's blocks. By default, where that is known to repay its minutes.
+        compile: Compile the network's blocks, which takes minutes at the start.
     """
 
     stage = "pretrain"
@@ -66,7 +66,7 @@ class MultiTaskPretrainModule(TrainingStage):
         load_balancing: bool = False,
         router_noise: bool = True,
         recompute: bool = False,
-        compile: bool | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(fold, compile)
         if not backbone.gates:
@@ -133,9 +133,6 @@ class MultiTaskPretrainModule(TrainingStage):
                 self.tally_usage(task.name, usage, len(labels))
                 if task.name not in self.examples:
                     self.show(task.name, task, inputs.images, labels, task.kind.decode(output))
-
-    def passes_ahead(self) -> int:
-        return self.steps_ahead() * self.data.batch_size * len(self.tasks)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.adamw(self.lr, self.own_rates, self.weight_decay)

@@ -1,13 +1,11 @@
 """Progress, numbers and pictures of a run: always into its folder, and into Weights & Biases if that is turned on."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.loggers import WandbLogger
 
 from unidense_pl.files import write_bytes, write_json
 from unidense_pl.moe.layers import MoEAttention
@@ -79,8 +77,7 @@ class Dashboard(Callback):
         with (self.folder / file).open("a") as stream:
             stream.write(json.dumps({"step": trainer.global_step, **named}) + "\n")
         for logger in trainer.loggers:
-            with _dropped_if_failing(trainer, logger):
-                logger.log_metrics(named, trainer.global_step)
+            logger.log_metrics(named, trainer.global_step)
 
     def _draw(self, trainer: Trainer, module: Any, folder: Path, title: str) -> None:
         caption = f"{title} ({module.note})"
@@ -96,15 +93,4 @@ class Dashboard(Callback):
             write_bytes(folder / f"{name}.png", content)
             for logger in trainer.loggers:
                 if isinstance(logger, WandbLogger):
-                    with _dropped_if_failing(trainer, logger):
-                        logger.log_image(f"figures/{name}", [str(folder / f"{name}.png")], trainer.global_step)
-
-
-@contextmanager
-def _dropped_if_failing(trainer: Trainer, logger: Logger) -> Iterator[None]:
-    """A logger must not cost a checkpoint. W&B's own process ends first when a whole job is signalled."""
-    try:
-        yield
-    except Exception as error:
-        trainer.loggers = [other for other in trainer.loggers if other is not logger]
-        announce(f"{type(logger).__name__} failed ({error}), so the rest of this job logs to its folder only.")
+                    logger.log_image(f"figures/{name}", [str(folder / f"{name}.png")], trainer.global_step)

@@ -31,9 +31,6 @@ class TrainingModule(RankedModule):
     def steps_per_epoch(self) -> float:
         raise NotImplementedError
 
-    def steps_ahead(self) -> int:
-        return self.trainer.max_steps - self.global_step
-
     def samples_per_step(self) -> int:
         """Images or episodes, over all ranks."""
         return self.trainer.datamodule.batch_size  # type: ignore[attr-defined]

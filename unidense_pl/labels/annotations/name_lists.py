@@ -7,16 +7,19 @@ COMMENT = re.compile(r"(^|\s)(#(?!\d+$)|//).*")  # `#1` is a name
 HEADING = re.compile(r"(class|label|category)[ _]?names?|class(es)?|names|labels|categor(y|ies)|[^:]*:", re.IGNORECASE)
 COLOUR = re.compile(r"[\s,;:|]+(#[0-9a-f]{6}|\d+[\s,;]+\d+[\s,;]+\d+)(:.*)?$", re.IGNORECASE)
 ID_FIRST = re.compile(r"""["']?(?P<id>-?\d+|n\d+)["']?(?:[\s:,;|=]+|[.)]\s+)(?P<name>.+)""")
-ID_LAST = re.compile(r"""(?P<name>.+?)[\s:,;|=]+["']?(?P<id>-?\d+)["']?""")
+ID_LAST = re.compile(r"""(?P<name>.+?)(?P<sign>[\s:,;|=]+)["']?(?P<id>-?\d+)["']?""")
 NAME_COLUMNS = "name", "class name", "label name", "category name", "class", "label", "category"  # the surest first
 ID_COLUMNS = "id", "idx", "index", "class id", "label id", "category id", "number", "value", "label", "class"
 
 
-def entries(text: str) -> list[str]:
-    """The lines, without comments and a plain heading. An empty line between two names keeps its place."""
+def entries(text: str, least: int = 0) -> list[str]:
+    """The lines without comments, and without a plain heading if that leaves the `least` that are known to exist.
+
+    An empty line between two names keeps its place.
+    """
     kept = [COMMENT.sub("", line).strip() for line in text.splitlines() if not COMMENT.match(line.strip())]
     lines = "\n".join(kept).strip().splitlines()
-    if lines and HEADING.fullmatch(lines[0]):
+    if len(lines) > least and HEADING.fullmatch(lines[0]):
         return "\n".join(lines[1:]).strip().splitlines()
     return lines
 
@@ -27,18 +30,33 @@ def names_by_id(lines: list[str]) -> dict[str, str] | list[str]:
     if (table := _table(filled)) is not None:
         return table
     filled = [COLOUR.sub("", line) for line in filled]
-    for pattern in (ID_FIRST, ID_LAST):
-        matches = list(map(pattern.fullmatch, filled))
-        pairs = [(match["id"], _name(match["name"])) for match in matches if match]
-        numbered_names = pattern is ID_LAST and len({name for _, name in pairs}) < max(2, len(pairs))  # as `zone 1`
-        if numbered_names or not pairs:
-            continue
-        if all(matches[1:]):  # the first line may be a heading
-            return _unique(pairs)
-        if 2 * len(pairs) > len(filled):
-            odd = next(line for line, match in zip(filled[1:], matches[1:], strict=True) if not match)
-            raise ValueError(f"most lines have an id, and {odd!r} has none. If it is a comment, start it with #")
-    return [COLOUR.sub("", line) for line in lines]
+    return _ids_first(filled) or _ids_last(filled) or [COLOUR.sub("", line) for line in lines]
+
+
+def _ids_first(lines: list[str]) -> dict[str, str] | None:
+    matches = list(map(ID_FIRST.fullmatch, lines))
+    pairs = [(match["id"], _name(match["name"])) for match in matches if match]
+    if all(matches[1:]):  # the first line may be a heading
+        return _unique(pairs)
+    if 2 * len(pairs) > len(lines):
+        odd = next(line for line, match in zip(lines[1:], matches[1:], strict=True) if not match)
+        raise ValueError(f"most lines have an id, and {odd!r} has none. If it is a comment, start it with #")
+    return None
+
+
+def _ids_last(lines: list[str]) -> dict[str, str] | None:
+    """After a mere space, a number may be part of the name, as in `zone 1` or `boeing 737`."""
+    matches = [match for match in map(ID_LAST.fullmatch, lines) if match]
+    if len(matches) < max(2, len(lines)):
+        return None
+    pairs = [(match["id"], _name(match["name"])) for match in matches]
+    if all(match["sign"].strip(" ") for match in matches):
+        return _unique(pairs)
+    ids = sorted(int(key) for key, _ in pairs)
+    distinct = len({name for _, name in pairs}) == len(pairs)
+    if distinct and ids == list(range(1, len(ids) + 1)):
+        raise ValueError(f"the number in {lines[0]!r} may be an id or part of the name. Start each line with its id")
+    return _unique(pairs) if distinct and ids == list(range(len(ids))) else None
 
 
 def _table(lines: list[str]) -> dict[str, str] | list[str] | None:

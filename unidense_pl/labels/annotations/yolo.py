@@ -39,7 +39,7 @@ def read_yolo(files: Sequence[Path], folder: Path) -> Drawings:
     if len(boxed) == sum(map(len, objects.values())):
         raise UserError(f"{boxed[0]} and the other labels hold boxes, and no outlines. Export them for segmentation.")
 
-    names, becomes, background, remarks = keep_ids({n: f"class {n}" for n in used} | _class_names(folder), used)
+    names, becomes, background, remarks = keep_ids({n: f"class {n}" for n in used} | _class_names(folder, used), used)
     drawings = []
     for file, own in objects.items():
         shapes = [(UNLABELLED, _corners(p)) if p.size == BOX_NUMBERS else (float(becomes[n]), p) for n, p in own]
@@ -62,7 +62,7 @@ def _corners(box: Array) -> Array:
     return middle + sides * np.array([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]])
 
 
-def _class_names(folder: Path) -> dict[int, str]:
+def _class_names(folder: Path, used: set[int]) -> dict[int, str]:
     """From the usual file in the labels' folder, or up to two above it."""
     folder = folder.absolute()
     places = (parent / name for parent in (folder, *folder.parents[:2]) for name in NAME_FILES)
@@ -70,7 +70,7 @@ def _class_names(folder: Path) -> dict[int, str]:
     if file is None:
         return {}
     with parsing(file):
-        names = _yaml_names(file) if file.suffix == ".yaml" else _listed_names(file)
+        names = _yaml_names(file) if file.suffix == ".yaml" else _listed_names(file, max(used) + 1)
         numbered = names.items() if isinstance(names, dict) else enumerate(names)
         return {int(number): str(name) for number, name in numbered}
 
@@ -79,9 +79,9 @@ def _yaml_names(file: Path) -> list[str] | dict[str, str]:
     return read_mapping(file, TextLoader).get("names") or []
 
 
-def _listed_names(file: Path) -> list[str]:
+def _listed_names(file: Path, least: int) -> list[str]:
     """YOLO counts the lines, so numbers are ids only where they agree with that, and not in `10 cents`."""
-    lines = entries(file.read_text("utf-8-sig"))
+    lines = entries(file.read_text("utf-8-sig"), least)
     with suppress(ValueError):
         names = names_by_id(lines)
         if isinstance(names, list):
