@@ -15,6 +15,6 @@ def test_the_gpu_check_in_its_tiny_form(tmp_path):
     script = ROOT / "benchmarks/speed/gpu_check.py"
     finish(spawn("--tiny", "--out", tmp_path, command=[sys.executable, script]), timeout=900)
     report = (tmp_path / "report.md").read_text()
-    assert report.count("| passed |") == 12 and "FAILED" not in report
+    assert report.count("| passed |") == 14 and "FAILED" not in report
     for expected in ("of the peak", "| meta | speed/data_wait |", "paper's head: speed over baseline", "`aten::"):
         assert expected in report

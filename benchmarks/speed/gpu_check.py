@@ -20,12 +20,12 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+from breakdown import peak_flops
 from comparison import agrees, describe
 from gpu_report import Findings, Part, report
-from kernels import peak_flops
 from layers import layer_ratios
 from problem import PAPER, TINY, Sizes, save_diffusion
-from works import EPISODE, STEP, fill_compilers_cache, measure, variants_for
+from works import COMPILED, HALVES, compile_blocks, measure, release_memory, variants_for
 
 from unidense_pl.files import write_bytes
 from unidense_pl.hardware import best_device
@@ -48,6 +48,8 @@ class Check:
         self.findings = Findings(sizes)
         self.processes = multiprocessing.get_context("forkserver")  # imports the libraries once for all of them
         self.processes.set_forkserver_preload(LIBRARIES)
+        # These two last, and time what they have compiled.
+        self.compilers = {half: ProcessPoolExecutor(1, self.processes) for half in HALVES}
 
     def run(self) -> None:
         """Whatever is not timed overlaps. Compiling needs a core for minutes, and hardly the GPU."""
@@ -55,14 +57,15 @@ class Check:
             tests = beside.submit(self.part, "CUDA tests", self.cuda_tests)
             rooms = beside.submit(self.part, "render and prepare", self.rooms)
             self.part("random weights", save_diffusion, Path(self.source), self.sizes.narrow)
-            for work in (STEP, EPISODE) if self.sizes.compiled else ():
-                arguments = fill_compilers_cache, work, self.source, self.sizes
-                beside.submit(self.part, f"compile a {work}", self.apart, *arguments)
+            for half in HALVES:
+                beside.submit(self.part, f"compile a {half}", self.compile, half)
             tests.result()
             rooms.result()
             self.stages()
         for variant in variants_for(self.sizes):
             self.part(f"benchmark: {variant}", self.benchmark, variant)
+        for compiler in self.compilers.values():
+            compiler.shutdown()
         self.part("benchmark: layers and peak", self.small_benchmarks)
 
     def part(self, name: str, work: Callable[..., object], *arguments: object) -> None:
@@ -79,6 +82,16 @@ class Check:
     def apart(self, work: Callable[..., Any], *arguments: object) -> Any:
         with ProcessPoolExecutor(1, self.processes) as pool:
             return pool.submit(work, *arguments).result()
+
+    def in_compiler(self, half: str, work: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return self.compilers[half].submit(work, *arguments).result()
+        finally:
+            self.compilers[half].submit(release_memory).result()
+
+    def compile(self, half: str) -> None:
+        for variant in COMPILED:
+            self.in_compiler(half, compile_blocks, variant, half, self.source, self.sizes)
 
     def python(self, *arguments: object) -> str:
         words = [sys.executable, *map(str, arguments)]
@@ -130,7 +143,12 @@ class Check:
 
     def benchmark(self, variant: str) -> None:
         results = self.findings.results
-        results[variant] = self.apart(measure, variant, self.source, self.sizes, True)
+        arguments = measure, variant, self.source, self.sizes, True
+        if variant in COMPILED:
+            few_shot, step = (self.in_compiler(half, *arguments, [half]) for half in HALVES)
+            results[variant] = few_shot | step
+        else:
+            results[variant] = self.apart(*arguments)
         for work in results[variant]:
             if not agrees(results, variant, work, exactly=False):
                 raise RuntimeError(f"These do not agree. {describe(results, variant, work)}")

@@ -26,7 +26,8 @@ class Sizes:
     shots: int
     steps: int
     queries: int
-    repeats: int  # after one to warm up
+    adaptations: int  # timed after one to warm up, as are episodes
+    updates: int  # timed in stage 1, likewise
     narrow: bool = False  # a network of the same build, small enough for a quick check
     compiled: bool = False  # as with compile.yaml
 
@@ -35,10 +36,10 @@ class Sizes:
         return Recipe(self.steps)
 
 
-PAPER = Sizes(side=256, batch=16, shots=10, steps=30, queries=4, repeats=2, compiled=True)
-SMALL = Sizes(side=128, batch=2, shots=10, steps=4, queries=1, repeats=2)
-CHECK = Sizes(side=128, batch=1, shots=2, steps=2, queries=1, repeats=1, narrow=True)
-TINY = Sizes(side=64, batch=1, shots=2, steps=1, queries=1, repeats=1, narrow=True)
+PAPER = Sizes(side=256, batch=16, shots=10, steps=30, queries=4, adaptations=1, updates=3, compiled=True)
+SMALL = Sizes(side=128, batch=2, shots=10, steps=4, queries=1, adaptations=2, updates=2)
+CHECK = Sizes(side=128, batch=1, shots=2, steps=2, queries=1, adaptations=1, updates=1, narrow=True)
+TINY = Sizes(side=64, batch=1, shots=2, steps=1, queries=1, adaptations=1, updates=1, narrow=True)
 
 
 def save_diffusion(folder: Path, narrow: bool) -> None:

@@ -1,12 +1,15 @@
 """The kinds of work, timed for one implementation."""
 
+import gc
 import multiprocessing
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import torch
 from baseline import Baseline
+from breakdown import Watch, flop_counter, heaviest, profiler
 from clock import Clock
-from kernels import Watch, flop_counter, heaviest, profiler
 from problem import SMALL, Sizes, rooms
 from product import Product
 
@@ -23,6 +26,10 @@ VARIANTS = {
 STEP = "stage 1 step"
 EPISODE = "stage 2 episode"
 TEST_RECIPE = "test.yaml's adaptation"
+HALVES = EPISODE, STEP  # they share no compiled block. Prediction and adaptation go with the episode
+COMPILED = "paper's head", "light head"
+DETAILS = {"paper's head": ["kernels"], "light head": ["kernels"], "uncompiled": [TEST_RECIPE, "flops"]}
+PREDICTIONS = 6  # after one to warm up
 
 
 def variants_for(sizes: Sizes) -> list[str]:
@@ -30,56 +37,80 @@ def variants_for(sizes: Sizes) -> list[str]:
     return [variant for variant in VARIANTS if sizes != SMALL or variant != "uncompiled"]
 
 
-def measure(variant: str, source: str, sizes: Sizes, detailed: bool = False) -> dict[str, dict]:
+def measure(
+    variant: str, source: str, sizes: Sizes, detailed: bool = False, halves: Sequence[str] = HALVES
+) -> dict[str, dict]:
     """For each work: its seconds, its memory, and numbers that any implementation of the same maths gives.
 
     If `detailed`, the package's own variants also say what their work is made of.
     """
-    device = best_device()
-    figures = {}
-    subject = VARIANTS[variant](source, sizes, device)
+    subject = VARIANTS[variant](source, sizes, best_device())
     for parameter in subject.parameters():  # lets go of the mapped files, which would count as memory
         parameter.data = parameter.data.clone()
-    counts = 1, sizes.shots, sizes.queries, sizes.batch
-    image, support, query, batch = (rooms(count, sizes.side, device, 100 * n) for n, count in enumerate(counts))
-    detailed = detailed and isinstance(subject, Product)
-
-    for _ in (clock := Clock(device, 3 * sizes.repeats)):
-        output = subject.predict(image)
-    figures["prediction"] = clock.figures() | {"result": output[..., ::8, ::8].tolist()}
-    for _ in (clock := Clock(device, sizes.repeats)):
-        task = subject.adapt(support)
-    figures["adaptation"] = clock.figures() | {"result": subject.predict(image, task)[..., ::8, ::8].tolist()}
-    if detailed:
-        for _ in Watch(device, recorded := profiler(device)):
-            subject.adapt(support)
-        figures["adaptation"]["kernels"] = heaviest(recorded)
-    if detailed and variant == "uncompiled":
-        for _ in (clock := Clock(device, 1)):
-            subject.adapt_as_in_test(support)
-        figures[TEST_RECIPE] = clock.figures()
-    losses = subject.episodes(support, query, clock := Clock(device, sizes.repeats))
-    figures[EPISODE] = clock.figures() | {"result": losses}
-    losses = subject.steps(batch, clock := Clock(device, sizes.repeats))
-    figures[STEP] = clock.figures() | {"result": losses}
-    if detailed and variant == "paper's head":
-        subject.steps(batch, Watch(device, recorded := profiler(device)))
-        figures[STEP]["kernels"] = heaviest(recorded)
-    if detailed and variant == "uncompiled":
-        subject.steps(batch, Watch(device, counter := flop_counter()))
-        figures[STEP]["flops"] = counter.get_total_flops()
+    details = DETAILS.get(variant, ()) if detailed else ()
+    figures = {}
+    if EPISODE in halves:
+        figures |= _few_shot_works(subject, details)
+    if STEP in halves:
+        figures[STEP] = _stage_1_step(subject, details)
     return figures
 
 
-def fill_compilers_cache(work: str, source: str, sizes: Sizes) -> None:
-    """Compiles one work's blocks, in little memory, so that other things can run meanwhile."""
+def _few_shot_works(subject: Baseline | Product, details: Sequence[str]) -> dict[str, dict]:
+    sizes = subject.sizes
+    device = subject.device
+    image = rooms(1, sizes.side, device)
+    support = rooms(sizes.shots, sizes.side, device, first=100)
+    query = rooms(sizes.queries, sizes.side, device, first=200)
+    figures = {}
+
+    for _ in (clock := Clock(device, PREDICTIONS)):
+        output = subject.predict(image)
+    figures["prediction"] = clock.figures() | {"result": output[..., ::8, ::8].tolist()}
+    for _ in (clock := Clock(device, sizes.adaptations)):
+        task = subject.adapt(support)
+    figures["adaptation"] = clock.figures() | {"result": subject.predict(image, task)[..., ::8, ::8].tolist()}
+    if "kernels" in details:
+        for _ in Watch(device, recorded := profiler(device)):
+            subject.adapt(support)
+        figures["adaptation"]["kernels"] = heaviest(recorded)
+    if TEST_RECIPE in details:
+        for _ in (clock := Clock(device, 1)):
+            subject.adapt_as_in_test(support)
+        figures[TEST_RECIPE] = clock.figures()
+    losses = subject.episodes(support, query, clock := Clock(device, sizes.adaptations))
+    figures[EPISODE] = clock.figures() | {"result": losses}
+    return figures
+
+
+def _stage_1_step(subject: Baseline | Product, details: Sequence[str]) -> dict:
+    device = subject.device
+    batch = rooms(subject.sizes.batch, subject.sizes.side, device, first=300)
+    losses = subject.steps(batch, clock := Clock(device, subject.sizes.updates))
+    figures = clock.figures() | {"result": losses}
+    if "kernels" in details:
+        subject.steps(batch, Watch(device, recorded := profiler(device)))
+        figures["kernels"] = heaviest(recorded)
+    if "flops" in details:
+        subject.steps(batch, Watch(device, counter := flop_counter()))
+        figures["flops"] = counter.get_total_flops()
+    return figures
+
+
+def compile_blocks(variant: str, half: str, source: str, sizes: Sizes) -> None:
+    """In little memory, so that other things can run meanwhile. This process then has them for `measure`."""
     device = best_device()
-    subject = Product(source, sizes, device, light=False)
+    subject = VARIANTS[variant](source, sizes, device)
     subject.stage1.network.recompute_activations(True)
-    if work == STEP:
+    if half == STEP:
         subject.pass_without_step(rooms(sizes.batch, sizes.side, device))
     else:
         subject.adapt(rooms(sizes.shots, sizes.side, device), steps=1)
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def measure_apart(variant: str, source: str, sizes: Sizes) -> dict[str, dict]:

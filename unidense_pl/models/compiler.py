@@ -1,5 +1,6 @@
 """Blocks through `torch.compile`, one at a time, so that blocks of the same build and size share their kernels."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -31,6 +32,7 @@ def _call(block: Callable[..., Any], *inputs: Any) -> Any:
 
 @cache
 def _compiled_call() -> Callable[..., Any]:
+    warnings.filterwarnings("ignore", module=r"torch\._inductor")  # advice on kernels, which a user cannot act on
     compiled = torch.compile(_call, fullgraph=True, dynamic=False)
     settings = torch._dynamo.config.patch(
         recompile_limit=MOST_GRAPHS,
