@@ -3,32 +3,36 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from typing import TypeVar
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+# Python's default, a fork server, would import torch again for each worker, and would die of a signal to the whole job.
+PROCESSES = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def parallel_map(work: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None) -> Iterator[Result]:
+def parallel_map[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None
+) -> Iterator[Result]:
     """Results in order. Unlike `Executor.map` it reads only a few items ahead, so memory stays flat."""
     workers = workers or cores()
-    return _ahead(ProcessPoolExecutor(workers, initializer=_follow_parent), work, items, 4 * workers)
+    return _ahead(ProcessPoolExecutor(workers, PROCESSES, initializer=_follow_parent), work, items, 4 * workers)
 
 
-def background_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def background_map[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Results in order, from a thread that works an item ahead of the caller. For reading and writing files."""
     return _ahead(ThreadPoolExecutor(1), work, items, 1)
 
 
-def _ahead(pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], most: int) -> Iterator[Result]:
+def _ahead[Item, Result](
+    pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], most: int
+) -> Iterator[Result]:
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:

@@ -4,7 +4,6 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +13,8 @@ from unidense_pl.errors import UserError
 from unidense_pl.hardware import full_precision
 from unidense_pl.moe.experts import GroupedLinear, compute_dtype
 
-Model = TypeVar("Model", bound=nn.Module)
-Part = TypeVar("Part")
 
-
-def bind(model: Model, tensors: Mapping[str, Tensor]) -> Model:
+def bind[Model: nn.Module](model: Model, tensors: Mapping[str, Tensor]) -> Model:
     """A twin of `model` that computes with `tensors` and shares all its other tensors, cut off from autograd.
 
     Unlike `functional_call`, a twin still holds its tensors when activation checkpointing runs a block again.
@@ -28,7 +24,7 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> Model:
     return copy.deepcopy(model, replacements)
 
 
-def precast(model: Model) -> Model:
+def precast[Model: nn.Module](model: Model) -> Model:
     """A frozen twin that holds its matrices and kernels in autocast's type, so that no pass has to cast them."""
     cast = {}
     for name, layer in model.named_modules():
@@ -37,7 +33,7 @@ def precast(model: Model) -> Model:
     return bind(model, cast)
 
 
-def tune(
+def tune[Model: nn.Module, Part](
     model: Model,
     batches: Iterable[Sequence[Part]],
     loss: Callable[[Model, Part], Tensor],
@@ -78,7 +74,7 @@ def tune(
     return {name: tensor.detach() for name, tensor in copies.items()}
 
 
-def add_gradient(model: Model, part: Part, loss: Callable[[Model, Part], Tensor]) -> Tensor:
+def add_gradient[Model: nn.Module, Part](model: Model, part: Part, loss: Callable[[Model, Part], Tensor]) -> Tensor:
     """A forward pass in the caller's precision, and its backward pass. Returns the loss."""
     device = next(model.parameters()).device
     # Inside one autocast block, cached casts would hide every update of the weights.

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-Batch = TypeVar("Batch")
 
 
 class _Recording(NamedTuple):
@@ -17,7 +15,7 @@ class _Recording(NamedTuple):
     result: Tensor  # and where it leaves what the step returns
 
 
-class Replayed(Generic[Batch]):
+class Replayed[Batch]:
     """Does what `step` does, if that never waits for the GPU and batches differ only in their tensors' values.
 
     The first batch runs as usual, which makes the optimizer's state and chooses the kernels.

@@ -82,8 +82,9 @@ class StageCLI(RunCLI):
                 "settings": settings,
                 "benchmark": data.benchmark.record(),
             }
-            rank_zero_only(write_scores)(folder, run, self.model.results)
-            rank_zero_only(shutil.rmtree)(self.model.episode_folder, ignore_errors=True)
+            if trainer.is_global_zero:
+                write_scores(folder, run, self.model.results)
+                shutil.rmtree(self.model.episode_folder, ignore_errors=True)
         rank_zero_only(lambda: print(score_table(folder)))()
 
     def _name(self, stage: str) -> str:

@@ -4,7 +4,7 @@ So a resumed run finds its place at once, and the number of ranks and workers ch
 """
 
 from collections.abc import Collection, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,6 @@ from unidense_pl.data.shards import Split
 from unidense_pl.errors import UserError
 from unidense_pl.tasks.benchmark import BenchmarkTask
 
-Content = TypeVar("Content")
 Rows = NDArray[np.intp]
 
 
@@ -38,7 +37,7 @@ class Request(NamedTuple):
         return [self.take(slice(start, start + size)) for start in range(0, len(self.rows), size)]
 
 
-class Episode(NamedTuple, Generic[Content]):
+class Episode[Content](NamedTuple):
     """A few-shot problem. In a test it comes in pieces: the support first, then its queries a batch at a time."""
 
     task: str

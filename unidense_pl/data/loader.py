@@ -17,7 +17,7 @@ from unidense_pl.data.batches import Views
 from unidense_pl.data.members import MAX_SIZE, MIN_SIZE
 from unidense_pl.data.stream import Stream
 from unidense_pl.errors import UserError
-from unidense_pl.parallel import cores
+from unidense_pl.parallel import PROCESSES, cores
 
 MOST_WORKERS = 4  # for each rank, unless the user asks for more
 
@@ -85,14 +85,18 @@ class _Plan:
 
 def plan_loader(read: Callable[[Any], Any], steps: Steps, workers: int) -> DataLoader[Any]:
     """Yields for each step what `read` makes of its items, or the `UserError` that reading them met."""
+    return _loader(_Reader(read), workers, sampler=_Plan(steps), pin_memory=torch.cuda.is_available())
+
+
+def _loader(dataset: Dataset[Any], workers: int, **options: Any) -> DataLoader[Any]:
     return DataLoader(
-        _Reader(read),
+        dataset,
         batch_size=None,
-        sampler=_Plan(steps),
         collate_fn=_unchanged,
         num_workers=workers,
-        pin_memory=torch.cuda.is_available(),
+        multiprocessing_context=PROCESSES if workers else None,
         worker_init_fn=_outlast_signals,
+        **options,
     )
 
 
@@ -125,10 +129,7 @@ class StreamLoader:
     def __iter__(self) -> Iterator[list[Views] | UserError]:
         workers = min(self.workers, len(self.lanes))
         dataset = _Lanes(self.stream, self.first_step(), self.lanes)
-        loader = DataLoader(
-            dataset, batch_size=None, collate_fn=_unchanged, num_workers=workers, worker_init_fn=_outlast_signals
-        )
-        parts = iter(loader)
+        parts = iter(_loader(dataset, workers))
         while True:
             step = list(islice(parts, max(1, workers)))  # the workers take turns, in their order
             errors = [part for part in step if isinstance(part, UserError)]

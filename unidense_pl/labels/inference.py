@@ -235,7 +235,7 @@ def _value_marker(values: Array) -> float | None:
     for end, inner in ((0, 1), (-1, -2)):  # the lowest level and the highest, each with its neighbour
         usual = levels[end] in (0, -1, 255, 65535) or abs(levels[end]) >= LARGE_MARKER
         apart = abs(levels[end] - levels[inner]) > APART * np.median(np.diff(levels))
-        spike = counts[end] > max(1e-4 * len(values), 3 * counts[inner])
+        spike = counts[end] > max(1e-4 * len(values), 3 * int(counts[inner]))
         if usual and spike and apart:
             return float(levels[end])
     return None

@@ -32,11 +32,11 @@ def is_graded(maps: list[Array], top: float) -> bool:
         partial = (strength > FAINT) & (strength < 1 - FAINT)
         for lines, marked in ((strength, partial), (strength.T, partial.T)):
             touching = (marked[1:] | marked[:-1]) & (lines[1:] > 0) & (lines[:-1] > 0)
-            neighbours += touching.sum()
-            differing += (touching & (lines[1:] != lines[:-1])).sum()
+            neighbours += int(touching.sum())
+            differing += int((touching & (lines[1:] != lines[:-1])).sum())
         at_edge = (maximum_filter(strength, 3) >= 1 - FAINT) & (minimum_filter(strength, 5) <= FAINT)
-        partial_pixels += partial.sum()
-        rim += (partial & at_edge).sum()
+        partial_pixels += int(partial.sum())
+        rim += int((partial & at_edge).sum())
     return bool(differing > LEAST_GRADED * neighbours and rim < MOST_RIM * partial_pixels)
 
 

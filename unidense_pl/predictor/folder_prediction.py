@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from unidense_pl.predictor.previews import paint, thumbnail
 from unidense_pl.progress import progress
 
 PREVIEW_SIDE = 512
-
-Read = TypeVar("Read")
 
 
 class Outcome(NamedTuple):
@@ -78,7 +76,9 @@ def _predict_all(predictor: DensePredictor, images: Path, out: Path, probabiliti
     return Outcome(count, [*folder.skipped, *folder.remarks.lines()], failures)
 
 
-def readable(read: Callable[[Path], Read], sources: Sequence[Path], failures: list[str]) -> Iterator[tuple[Path, Read]]:
+def readable[Read](
+    read: Callable[[Path], Read], sources: Sequence[Path], failures: list[str]
+) -> Iterator[tuple[Path, Read]]:
     """Reads the images in a background thread. One that fails is skipped, and the reason added to `failures`."""
 
     def attempt(source: Path) -> tuple[Path, Read] | None:

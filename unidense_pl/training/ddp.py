@@ -1,7 +1,7 @@
 """What a module gathers from all ranks: means, and examples to show."""
 
 from collections import defaultdict
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -10,8 +10,6 @@ from torch import Tensor
 
 from unidense_pl.hardware import in_float64
 from unidense_pl.reporting.figures import Example
-
-Item = TypeVar("Item")
 
 
 class RankedModule(LightningModule):
@@ -26,7 +24,7 @@ class RankedModule(LightningModule):
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, int] = defaultdict(int)
 
-    def gather(self, item: Item) -> list[Item]:
+    def gather[Item](self, item: Item) -> list[Item]:
         """Every rank's `item`, in the order of ranks."""
         if self.trainer.world_size == 1:
             return [item]
