@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from http.server import ThreadingHTTPServer
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -32,8 +33,9 @@ def shard_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def serve(shards):
+def serve(shards, monkeypatch):
     """Starts a server and gives its URL. `serve.fetched` counts the requests for each shard."""
+    monkeypatch.setitem(fsspec.config.conf, "http", {"retries": 0})  # so that tests meet the package's own retries
     servers = []
 
     def start(handler, folder=shards):

@@ -330,7 +330,7 @@ def test_the_advice_on_a_marker_works_when_pasted(marker, channels):
 
 
 def test_a_labels_own_nodata_is_unlabelled_unless_it_is_the_only_background(tmp_path):
-    heights = write_map(tmp_path / "a.tif", np.where(mask() == 1, -32768, DEPTH).astype(np.int16), nodata=-32768)
+    heights = write_map(tmp_path / "a.tif", np.where(mask() == 1, -32768, DEPTH.astype(np.int16)), nodata=-32768)
     assert np.array_equal(np.isnan(numbers(read([heights], "values"))), mask() == 1)
     cover = write_map(tmp_path / "b.tif", mask(), nodata=0)
     assert read([cover]).encoding.codes == [[1], [2]] and "--ignore=none" in read([cover]).describe()

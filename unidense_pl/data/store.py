@@ -83,7 +83,7 @@ class Store:
             self._attempt(shard.name, lambda files, path: files.get_file(path, str(partial)), patient=True)
         else:
             content = self._read_range(shard, start, end)
-            whole = len(content) == shard.size  # a server without range requests sends it all
+            whole = len(content) == shard.size
             if not has_room and (streaming or whole):
                 warnings.warn(f"{self.cache} is too full for more shards, so reading is slow.", stacklevel=1)
             if not (whole and has_room):
@@ -93,7 +93,16 @@ class Store:
         return None
 
     def _read_range(self, shard: ShardFile, start: int, end: int) -> bytes:
-        return self._attempt(shard.name, lambda files, path: files.cat_file(path, start=start, end=end), patient=True)
+        """Or the whole shard, from a server without range requests."""
+
+        def request(files: Any, path: str) -> bytes:
+            if not self.location.startswith(("http://", "https://")):
+                return files.cat_file(path, start=start, end=end)
+            # Given `start` and `end`, fsspec would fetch such a whole shard and then throw it away.
+            headers = files.kwargs.get("headers", {}) | {"Range": f"bytes={start}-{end - 1}"}
+            return files.cat_file(path, headers=headers)
+
+        return self._attempt(shard.name, request, patient=True)
 
     def _attempt(self, name: str, action: Callable[[Any, str], Any], patient: bool = False, fix: str = REPAIR) -> Any:
         """It outlasts a busy server's bad minute, as a run of days should; if `patient`, an unreachable one's too.
