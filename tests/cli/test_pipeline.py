@@ -235,6 +235,7 @@ def test_a_write_that_runs_out_of_room_is_one_message_and_leaves_no_half_file(co
     process = spawn(*arguments, tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000,) * 2))
     output, _ = process.communicate()
     assert process.returncode == 1 and "error: cannot write" in output and "Traceback" not in output
+    assert output.splitlines()[-1].startswith("error: ")  # no library speaks after it
     assert not [path for path in tmp_path.rglob("*") if path.suffix in (".partial", ".ckpt", ".tar")]
 
 

@@ -1,6 +1,7 @@
 """The command line. Heavy libraries are imported only by the command that needs them."""
 
 import argparse
+import atexit
 import gc
 import os
 import shlex
@@ -58,6 +59,7 @@ def _heavy(name: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton would end every command with a page about leaked objects
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:
