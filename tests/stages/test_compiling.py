@@ -82,6 +82,18 @@ def one_pass(module, views):
     return losses.detach()
 
 
+def choices_and_results(stage1, views, compiled):
+    """How often each expert was chosen; and the losses, then each part's gradients."""
+    module = copy.deepcopy(stage1).eval()  # without the routers' noise
+    usage = []
+    module.network.register_forward_hook(lambda _, __, output: usage.extend(output[1]))
+    with module.network.compiling(compiled):
+        losses = one_pass(module, views)
+    gradients = [[p.grad.flatten() for p in part.parameters() if p.grad is not None] for part in module.children()]
+    choices = torch.cat([layer.frequency.flatten() for layer in usage])
+    return choices, [losses, *map(torch.cat, filter(None, gradients))]
+
+
 def problem(task, count=2, device="cpu"):
     images = torch.rand(count, 3, 64, 64, device=device)
     return task, images, images if task.channels == 3 else (images[:, :1] > 0.5).float()
@@ -132,15 +144,15 @@ def test_blocks_compile_whole_and_once_for_all_steps_tasks_and_episodes(stage1, 
 )
 def test_compiled_and_eager_agree_in_fp32(stage1, name, views, backend):
     counter = backend(name)
-    results = []
-    for compiled in (False, True):
-        module = copy.deepcopy(stage1).eval()  # without the routers' noise
-        with module.network.compiling(compiled):
-            losses = one_pass(module, views)
-        gradients = [[p.grad.flatten() for p in part.parameters() if p.grad is not None] for part in module.children()]
-        results.append([losses, *map(torch.cat, filter(None, gradients))])
-    assert counter.frame_count and len(results[0]) == 4
-    assert max(map(relative_error, *results)) < 1e-4
+    for _ in range(5):  # among so many tokens, rounding may break a tie between experts the other way
+        (choices, eager), (own_choices, compiled) = (choices_and_results(stage1, views, way) for way in (False, True))
+        if torch.equal(choices, own_choices):
+            break
+        assert (choices != own_choices).sum() <= 6
+        for weight in stage1.routers.parameters():
+            weight.data += 0.01 * torch.randn_like(weight)
+    assert counter.frame_count and len(eager) == 4
+    assert max(map(relative_error, eager, compiled)) < 1e-4
 
 
 def test_the_compilers_group_norm_is_torchs():
