@@ -285,3 +285,14 @@ def test_the_light_overlay_puts_the_light_head_on_the_unet(tiny_diffusion, shard
     cli("fit", "--config", "pretrain.yaml", *options, "--model.backbone.source", tiny_diffusion)
     architecture = read_checkpoint(tmp_path / "light/fold1/pretrain/final.ckpt")[HEADER]["architecture"]
     assert [part["class"] for part in architecture.values()] == ["MoEUNetBackbone", "LightHead"]
+
+
+def test_experts_before_training_are_those_of_a_run_that_learns_nothing(trained, tiny, tmp_path):
+    still = [f"--model.{rate}=0" for rate in ("lr", "backbone_lr", "router_lr")]
+    cli("fit", "--config", "pretrain.yaml", *tiny, "--runs", tmp_path, *still)
+    figures = trained / "pretrain/figures"
+    before = json.loads((figures / "experts-before.json").read_text())
+    assert before == json.loads((tmp_path / "tiny/fold1/pretrain/figures/step-0000004/experts.json").read_text())
+    assert before != json.loads((figures / "step-0000004/experts.json").read_text())
+    later = Image.open(trained / "meta/figures/step-0000002/experts.png")
+    assert Image.open(figures / "step-0000004/experts.png").width == 2 * later.width

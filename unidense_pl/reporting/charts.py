@@ -4,11 +4,9 @@ import math
 from collections.abc import Mapping
 from statistics import fmean, stdev
 
-import numpy as np
-
-from unidense_pl.reporting.comparison import shared_experts
+from unidense_pl.reporting.expert_figure import Experts, draw_in_common
 from unidense_pl.reporting.figures import as_typed, new_figure, to_png
-from unidense_pl.reporting.results import Experts, Table
+from unidense_pl.reporting.results import Table
 from unidense_pl.reporting.tables import METRIC_NAMES, MISSING
 from unidense_pl.tasks.benchmark import Benchmark
 
@@ -64,16 +62,10 @@ def routing_chart(benchmark: Benchmark, base: Experts, new: Experts) -> bytes:
     axes[0].set_yticks(range(len(titles)), map(as_typed, titles), fontsize=8)
     figure.colorbar(picture, ax=axes, label="share of tokens", pad=0.01)
 
-    last.set_title("Experts in common, %" + ("" if base else f": stage 1 is {MISSING}"), fontsize=9)
-    if not base:
+    if base:
+        short = {task.name: task.short for task in benchmark.tasks}  # stage 1 may have had another benchmark
+        draw_in_common(last, new, base, [short.get(task, task) for task in base])
+    else:
+        last.set_title(f"Experts in common: stage 1 is {MISSING}", fontsize=9)
         last.set_axis_off()
-        return to_png(figure)
-    shares = np.array([[shared_experts(ours, theirs) for theirs in base.values()] for ours in new.values()])
-    last.imshow(shares, vmin=0, vmax=1.4, aspect="auto", cmap="Blues")
-    short = {task.name: task.short for task in benchmark.tasks}  # stage 1 may have had another benchmark
-    names = [as_typed(short.get(task, task)) for task in base]
-    last.set_xticks(range(len(base)), names, fontsize=8, rotation=90 if max(map(len, names)) > 3 else 0)
-    last.set_yticks(range(len(new)), [as_typed(title.split(": ")[-1]) for title in new], fontsize=8)
-    for (row, column), share in np.ndenumerate(shares):
-        last.text(column, row, f"{100 * share:.0f}", ha="center", va="center", fontsize=8)
     return to_png(figure)

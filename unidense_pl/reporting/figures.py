@@ -1,8 +1,7 @@
-"""Pictures of predictions and of how tasks use experts."""
+"""Pictures of predictions, and what all figures share."""
 
 import io
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -41,26 +40,6 @@ def prediction_figure(shown: Sequence[Example], caption: str) -> bytes:
             if title == titles[0]:
                 ax.set_title(("image", "label", "prediction")[column % 3], fontsize=9)
         axes[0].set_ylabel(as_typed(title).replace(": ", "\n"), fontsize=8)
-    return to_png(figure)
-
-
-def expert_figure(shares: Mapping[str, Sequence[Sequence[float]]], kinds: Sequence[str], caption: str) -> bytes:
-    """The paper's Fig. 4 for every layer: the share of each task's tokens that chose each expert."""
-    layers = [np.array(layer) for layer in zip(*shares.values(), strict=True)]
-    widths = [layer.shape[1] for layer in layers[:2]]
-    rows = math.ceil(len(layers) / len(widths))
-    figure = new_figure(10, rows * (0.17 * len(shares) + 0.6) + 0.6, caption)
-    axes = figure.subplots(rows, len(widths), squeeze=False, sharey=True, width_ratios=widths)
-    for number, (ax, layer, kind) in enumerate(zip(axes.flat, layers, kinds, strict=False), 1):
-        picture = ax.imshow(layer, vmin=0, vmax=1, aspect="auto", cmap="viridis")
-        ax.set_title(f"MoE layer {number}, {kind}", fontsize=9)
-        ax.set_yticks(range(len(shares)), map(as_typed, shares), fontsize=7)
-        ax.set_xticks(range(layer.shape[1]), range(layer.shape[1]), fontsize=6)
-    for spare in axes.flat[len(layers) :]:
-        spare.set_axis_off()
-    for ax in axes[-1]:
-        ax.set_xlabel("expert", fontsize=8)
-    figure.colorbar(picture, ax=axes, label="share of tokens", shrink=min(1, 2 / rows))
     return to_png(figure)
 
 

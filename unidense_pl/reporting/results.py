@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unidense_pl.checkpoints import FINAL, read_header
+from unidense_pl.reporting.expert_figure import Experts
 from unidense_pl.reporting.scores import CONSTANT, SCORES, UNIDENSE, read_json, read_scores
 from unidense_pl.tasks.benchmark import Benchmark
 
@@ -24,7 +25,6 @@ FOR_EACH_FOLD = {
     *(f"model.recipe.{rate}" for rate in RATES),
 }
 
-Experts = dict[str, list[list[float]]]  # for each task and layer, the share of tokens that chose each expert
 Table = dict[str, dict[str, list[float]]]  # for each method and task, its first metric in each support draw
 
 

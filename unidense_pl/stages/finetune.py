@@ -96,7 +96,7 @@ class RouterFinetuneModule(Stage):
         self.results = [row for place in sorted(everyone) for row in everyone[place]]
         for row in summarise(self.results):
             self.log(f"test/{row['task']}/{row['metric']}/{row['method']}", row["mean"])
-        self.frequencies = {name.removeprefix("experts/"): value for name, value in self.means().items()}
+        self.keep_frequencies(self.means())
         self.shown = self.gather_examples()
 
     def _learn(self, episode: Episode[Views], support: Views) -> None:

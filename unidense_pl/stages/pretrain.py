@@ -124,15 +124,31 @@ class MultiTaskPretrainModule(TrainingStage):
         self.finish_step(objective, self.rate_scale(self.warmup), report)
 
     def validation_step(self, batch: list[Views]) -> None:
+        for task, views, inputs in self._each_task(batch):
+            output, usage = self(inputs, task.name)
+            labels = views.labels(task)
+            self.tally(f"loss/{task.name}", task.kind.loss(output, labels).sum(), len(labels))
+            self.tally_usage(task.name, usage, len(labels))
+            if task.name not in self.examples:
+                self.show(task.name, task, inputs.images, labels, task.kind.decode(output))
+
+    @torch.no_grad()
+    def count_experts(self) -> None:
+        self.eval()  # without the routers' noise
+        for loaded in self.data.val_dataloader():
+            batch = self.trainer.strategy.batch_to_device(self.data.on_before_batch_transfer(loaded, 0))
+            with self.trainer.precision_plugin.forward_context():
+                for task, views, inputs in self._each_task(batch):
+                    routers = self.routers[task_key(task.name)]()
+                    _, usage = self.network.backbone(inputs.encoded, routers, inputs.started)
+                    self.tally_usage(task.name, usage, len(views.keys))
+        self.keep_frequencies(self.means())
+        self.train()
+
+    def _each_task(self, batch: list[Views]) -> Iterator[tuple[BenchmarkTask, Views, Inputs]]:
         for views in batch:
             inputs = self.network.start(self.network.encode(views.images()))
-            for task in (task for task in self.tasks if task.image_set == views.image_set):
-                output, usage = self(inputs, task.name)
-                labels = views.labels(task)
-                self.tally(f"loss/{task.name}", task.kind.loss(output, labels).sum(), len(labels))
-                self.tally_usage(task.name, usage, len(labels))
-                if task.name not in self.examples:
-                    self.show(task.name, task, inputs.images, labels, task.kind.decode(output))
+            yield from ((task, views, inputs) for task in self.tasks if task.image_set == views.image_set)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.adamw(self.lr, self.own_rates, self.weight_decay)

@@ -10,11 +10,13 @@ from lightning.pytorch.loggers import WandbLogger
 from unidense_pl.files import write_bytes, write_json
 from unidense_pl.moe.layers import MoEAttention
 from unidense_pl.progress import announce, progress
-from unidense_pl.reporting.figures import expert_figure, prediction_figure
+from unidense_pl.reporting.expert_figure import Experts, expert_figure
+from unidense_pl.reporting.figures import prediction_figure
 from unidense_pl.training.pace import Pace
 
 METRICS = "metrics.jsonl"
 SPEED = "speed.jsonl"  # apart, so that the metrics of a resumed run equal those of one that was left alone
+UNTRAINED = "figures/experts-before.json"
 
 
 class Dashboard(Callback):
@@ -24,8 +26,12 @@ class Dashboard(Callback):
         self.pace = Pace()
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if trainer.global_step == 0 and trainer.enable_validation:
+            module.count_experts()
         if not trainer.is_global_zero:
             return
+        if module.frequencies:
+            write_json(self.folder / UNTRAINED, _shares(module))
         self.bar = progress(None, module.stage, trainer.max_steps, initial=trainer.global_step, unit="step")
         # What a killed run logged after its last checkpoint, perhaps ending in half a line, is about to be redone.
         for path in (self.folder / METRICS, self.folder / SPEED):
@@ -83,14 +89,20 @@ class Dashboard(Callback):
         caption = f"{title} ({module.note})"
         pictures = {"predictions": prediction_figure(module.shown, caption)} if module.shown else {}
         if module.frequencies:
-            layers = module.network.backbone.moe_layers
-            counts = [layer.gate.experts for layer in layers]
-            shares = {task: [part.tolist() for part in row.split(counts)] for task, row in module.frequencies.items()}
+            shares = _shares(module)
             write_json(folder / "experts.json", shares)
+            layers = module.network.backbone.moe_layers
             kinds = ["attention" if isinstance(layer, MoEAttention) else "MLP" for layer in layers]
-            pictures["experts"] = expert_figure(shares, kinds, caption)
+            untrained = self.folder / UNTRAINED
+            before = json.loads(untrained.read_text()) if untrained.exists() else None
+            pictures["experts"] = expert_figure(shares, kinds, caption, before)
         for name, content in pictures.items():
             write_bytes(folder / f"{name}.png", content)
             for logger in trainer.loggers:
                 if isinstance(logger, WandbLogger):
                     logger.log_image(f"figures/{name}", [str(folder / f"{name}.png")], trainer.global_step)
+
+
+def _shares(module: Any) -> Experts:
+    counts = [gate.experts for gate in module.network.backbone.gates]
+    return {task: [part.tolist() for part in row.split(counts)] for task, row in module.frequencies.items()}

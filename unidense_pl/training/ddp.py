@@ -51,6 +51,10 @@ class RankedModule(LightningModule):
             for name, entries in sorted(merged.items())
         }
 
+    def keep_frequencies(self, means: dict[str, Tensor]) -> None:
+        prefix = "experts/"
+        self.frequencies = {name.removeprefix(prefix): mean for name, mean in means.items() if name.startswith(prefix)}
+
     def gather_examples(self) -> list[Example]:
         merged = {title: shown for rank in self.gather(self.examples)[::-1] for title, shown in rank.items()}
         self.examples = {}

@@ -39,6 +39,9 @@ class TrainingModule(RankedModule):
         """What its checkpoints say of themselves."""
         raise NotImplementedError
 
+    def count_experts(self) -> None:
+        """Set `frequencies` as a validation would, if that is cheap. All ranks call it before the first step."""
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(HEADER, self.header())  # Lightning calls no callback when it saves the weights alone
 
@@ -111,7 +114,7 @@ class TrainingModule(RankedModule):
 
     def on_validation_epoch_end(self) -> None:
         means = self.means()
-        self.frequencies = {n.removeprefix("experts/"): v for n, v in means.items() if n.startswith("experts/")}
+        self.keep_frequencies(means)
         losses = {name: float(value) for name, value in means.items() if name.startswith("loss/")}
         self.validation = {"loss": sum(losses.values()) / len(losses), **losses}
         self._log_all("val", self.validation)
