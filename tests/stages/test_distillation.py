@@ -1,5 +1,7 @@
 """The sharp head: what it learns without labels, and its way through the commands."""
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ import unidense_pl
 from unidense_pl.models.sharp_head import SharpHead
 from unidense_pl.models.vit import ViTBackbone
 from unidense_pl.stages.distillation import _crop, _random_windows, distil
+from unidense_pl.stages.pretrain import MultiTaskPretrainModule
 
 SHARP = "--config", "sharp.yaml", "--name", "tiny"
 
@@ -76,16 +79,26 @@ def test_all_stages_keep_it_frozen_and_compare_with_the_light_head(tiny, trained
     assert (unidense_pl.load(tmp_path / "task").predict(image) == 50 * ids).mean() > 0.9
 
 
-def test_a_resumed_run_does_not_distil_again(tiny, tmp_path, monkeypatch):
+def test_a_run_that_crashes_in_its_second_step_does_not_distil_again(tiny, tmp_path, monkeypatch):
     command = "fit", "--config=pretrain.yaml", *tiny, *SHARP, "--runs", tmp_path, "--model.head.steps=1"
-    with pytest.raises(SystemExit, match="143"):
-        cli(*command, "--trainer.max_time=00:00:00:00")
+    with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
+        crash.setattr(MultiTaskPretrainModule, "rate_scale", lambda module, _: 1 / (1 - module.global_step))
+        cli(*command)
     monkeypatch.setattr("unidense_pl.stages.pretrain.distil", lambda *_: pytest.fail("distilled again"))
     cli(*command)
     assert (tmp_path / "tiny/fold1/pretrain/final.ckpt").exists()
 
 
-def test_a_unet_is_refused(tiny_diffusion, shards, tmp_path):
+def test_its_time_counts_towards_the_limit(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("unidense_pl.stages.pretrain.distil", lambda *_: time.sleep(2))
+    with pytest.raises(SystemExit, match="143"):
+        cli("fit", "--config=pretrain.yaml", *tiny, *SHARP, "--runs", tmp_path, "--trainer.max_time=00:00:00:02")
+    assert "Stopped at step 1 of 4" in capsys.readouterr().out
+
+
+def test_a_backbone_that_cannot_teach_is_refused(tiny, tiny_diffusion, shards, tmp_path):
+    literal = *tiny, *SHARP, "--model.backbone.grouped=false", "--runs", tmp_path
+    assert "grouped false" in refusal("fit", "--config=pretrain.yaml", *literal)
     options = "--model.backbone.source", tiny_diffusion, "--data.shards", shards, "--runs", tmp_path
     assert "needs a ViT" in refusal("fit", "--config=pretrain.yaml", *SHARP, *options)
 

@@ -26,6 +26,8 @@ class SharpHead(Head):
         super().__init__()
         if not isinstance(backbone, ViTBackbone):
             raise UserError(f"SharpHead needs a ViT, and {type(backbone).__name__} is none. Add --config small.yaml.")
+        if any(gate.groups != gate.top_k for gate in backbone.gates):
+            raise UserError("SharpHead learns from the pretrained function, which model.backbone.grouped false loses.")
         if steps < 1:
             raise UserError(f"model.head.steps is {steps}, and must be at least 1.")
         self.steps = steps

@@ -18,7 +18,7 @@ from unidense_pl.moe.router import RouterSet
 from unidense_pl.progress import progress
 
 MOST_IMAGES = 512
-MOST_PIXELS = 2**25  # in all of them, which keeps their views and tokens within about 6 GiB
+MOST_BYTES = 3 * 2**30  # for their views and tokens
 ZOOM = 3
 CROPS = 4  # of each image, beside the whole
 LEAST_CROP = 0.65  # of a side
@@ -36,8 +36,10 @@ class _Views(NamedTuple):
     windows: Tensor  # [V, 2, 3]: where each lies in its whole image, as `affine_grid` takes it
 
 
-def image_count(size: int) -> int:
-    return min(MOST_IMAGES, MOST_PIXELS // size**2)
+def image_count(backbone: Backbone, size: int) -> int:
+    pixel_bytes = 3 * torch.float32.itemsize + sum(backbone.widths) * torch.half.itemsize / backbone.stride**2
+    image_bytes = (1 + CROPS) * size**2 * pixel_bytes
+    return max(1, min(MOST_IMAGES, int(MOST_BYTES / image_bytes)))
 
 
 def distil(head: SharpHead, backbone: Backbone, images: Tensor) -> None:
@@ -100,9 +102,13 @@ def _views(backbone: Backbone, images: Tensor) -> _Views:
         windows.append(_random_windows(len(images), mirrored=number % 2 == 0).to(images.device))
         shown.append(_recoloured(_crop(images, windows[-1], images.shape[-2:], "bicubic")))
     everything = torch.cat(shown)
-    batches = everything.split(BATCH)
-    tokens = [torch.cat(_maps(backbone, batch), 1) for batch in progress(batches, "looking at crops", len(batches))]
-    return _Views(everything, torch.cat(tokens), torch.cat(windows))
+    del shown
+    first = torch.cat(_maps(backbone, everything[:1]), 1)
+    tokens = first.new_empty(len(everything), *first.shape[1:])  # joining the batches would need as much again
+    batches = list(zip(everything.split(BATCH), tokens.split(BATCH), strict=True))
+    for batch, place in progress(batches, "looking at crops", len(batches)):
+        place.copy_(torch.cat(_maps(backbone, batch), 1))
+    return _Views(everything, tokens, torch.cat(windows))
 
 
 def _random_windows(count: int, mirrored: bool) -> Tensor:

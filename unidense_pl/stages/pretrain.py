@@ -1,7 +1,8 @@
 """Stage 1: multi-task pre-training of the backbone, with routers and a readout for each base task."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby, product
+from itertools import groupby, islice, product
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from unidense_pl.models.sharp_head import SharpHead
 from unidense_pl.moe.experts import GroupedLinear
 from unidense_pl.moe.information import RunningInformation
 from unidense_pl.moe.router import RouterSet, Usage, side_by_side
+from unidense_pl.progress import progress
 from unidense_pl.stages.base import TrainingStage
 from unidense_pl.stages.distillation import distil, image_count
 from unidense_pl.tasks.benchmark import Benchmark, BenchmarkTask
@@ -101,14 +103,16 @@ class MultiTaskPretrainModule(TrainingStage):
         head = self.network.head
         if not isinstance(head, SharpHead) or self.trainer.ckpt_path:
             return
+        started = time.monotonic()
         if self.trainer.is_global_zero:
             self.seed_step(self.data.seed)
-            images = self.data.training_images(image_count(self.data.size)).to(self.device)
+            images = self.data.training_images(image_count(self.network.backbone, self.data.size)).to(self.device)
             with self.trainer.precision_plugin.forward_context():
                 distil(head, self.network.backbone.eval(), images)
             self.train()
         state = {name: tensor.cpu() for name, tensor in head.state_dict().items()}
         head.load_state_dict(self.trainer.strategy.broadcast(state))
+        self.seconds_before_steps = time.monotonic() - started
 
     def forward(self, inputs: Inputs, task: str) -> tuple[Tensor, list[Usage]]:
         features, usage = self.network(inputs, self.routers[task_key(task)]())
@@ -151,7 +155,9 @@ class MultiTaskPretrainModule(TrainingStage):
     @torch.no_grad()
     def count_experts(self) -> None:
         self.eval()  # without the routers' noise
-        for loaded in self.data.val_dataloader():
+        limit = self.trainer.limit_val_batches  # Lightning refuses a share of batches whose number it does not know
+        batches = islice(self.data.val_dataloader(), limit if isinstance(limit, int) else None)
+        for loaded in progress(batches, "counting experts", disable=not self.trainer.is_global_zero):
             batch = self.trainer.strategy.batch_to_device(self.data.on_before_batch_transfer(loaded, 0))
             with self.trainer.precision_plugin.forward_context():
                 for task, views, inputs in self._each_task(batch):
