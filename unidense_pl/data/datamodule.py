@@ -5,9 +5,7 @@ from functools import cached_property, partial
 from itertools import count
 from typing import Any, Literal
 
-import numpy as np
 from lightning.pytorch import Trainer
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from unidense_pl.data.batches import read_views
@@ -16,7 +14,7 @@ from unidense_pl.data.loader import StreamedData, StreamLoader
 from unidense_pl.data.shards import Shards, Split
 from unidense_pl.data.stream import ImageSet, Stream, image_sets
 from unidense_pl.errors import UserError
-from unidense_pl.tasks.benchmark import IMAGE, Benchmark
+from unidense_pl.tasks.benchmark import Benchmark
 
 Step = Sequence[Request | Episode[Request]]
 
@@ -147,13 +145,6 @@ class BenchmarkDataModule(StreamedData):
 
     def stream(self) -> Stream:
         return Stream(self.open("train"), self._base_sets(), self.batch_size, self.size, self.seed)
-
-    def training_images(self, most: int) -> Tensor:
-        """Of the base tasks, evenly spread and without their labels."""
-        train = self.open("train")
-        rows = np.concatenate([train.rows(image_set.number) for image_set in self._base_sets()])
-        request = Request.unflipped(train, spread_evenly(rows, most), {IMAGE}, 0)
-        return read_views(self._splits, self.size, request).images()
 
     def episode_source(self, queries: Split) -> EpisodeSource:
         train = self.open("train")

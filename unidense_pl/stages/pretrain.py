@@ -1,6 +1,5 @@
 """Stage 1: multi-task pre-training of the backbone, with routers and a readout for each base task."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice, product
 from typing import NamedTuple
@@ -14,13 +13,11 @@ from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.heads import Head
 from unidense_pl.models.network import Inputs, UniDense
-from unidense_pl.models.sharp_head import SharpHead
 from unidense_pl.moe.experts import GroupedLinear
 from unidense_pl.moe.information import RunningInformation
 from unidense_pl.moe.router import RouterSet, Usage, side_by_side
 from unidense_pl.progress import progress
 from unidense_pl.stages.base import TrainingStage
-from unidense_pl.stages.distillation import distil, image_count
 from unidense_pl.tasks.benchmark import Benchmark, BenchmarkTask
 from unidense_pl.training.step import touch
 
@@ -97,22 +94,6 @@ class MultiTaskPretrainModule(TrainingStage):
         self.readouts = nn.ModuleDict({task_key(task.name): head.readout(task.kind.channels) for task in self.tasks})
         self.balance = nn.Parameter(torch.ones(len(self.tasks)))
         self.information = RunningInformation(gates, len(self.tasks), load_balancing=self.load_balancing)
-
-    def on_fit_start(self) -> None:
-        """A new run distils a sharp head. The first rank does, so that all have the very same."""
-        head = self.network.head
-        if not isinstance(head, SharpHead) or self.trainer.ckpt_path:
-            return
-        started = time.monotonic()
-        if self.trainer.is_global_zero:
-            self.seed_step(self.data.seed)
-            images = self.data.training_images(image_count(self.network.backbone, self.data.size)).to(self.device)
-            with self.trainer.precision_plugin.forward_context():
-                distil(head, self.network.backbone.eval(), images)
-            self.train()
-        state = {name: tensor.cpu() for name, tensor in head.state_dict().items()}
-        head.load_state_dict(self.trainer.strategy.broadcast(state))
-        self.seconds_before_steps = time.monotonic() - started
 
     def forward(self, inputs: Inputs, task: str) -> tuple[Tensor, list[Usage]]:
         features, usage = self.network(inputs, self.routers[task_key(task)]())
