@@ -20,7 +20,7 @@ def cores() -> int:
 def parallel_map[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None
 ) -> Iterator[Result]:
-    """Results in order. Unlike `Executor.map` it reads only a few items ahead, so memory stays flat."""
+    """Results in order. It reads only a few items ahead, so memory stays flat."""
     workers = workers or cores()
     return _ahead(ProcessPoolExecutor(workers, PROCESSES, initializer=_follow_parent), work, items, 4 * workers)
 
@@ -33,6 +33,7 @@ def background_map[Item, Result](work: Callable[[Item], Result], items: Iterable
 def _ahead[Item, Result](
     pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], most: int
 ) -> Iterator[Result]:
+    """`Executor.map` has a `buffersize` for this, but not in the Python 3.12 of GPU images."""
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
