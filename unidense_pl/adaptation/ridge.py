@@ -62,9 +62,8 @@ class Ridge:
 
     def held_out_errors(self, other: "Ridge", penalty: float) -> tuple[float, float, float]:
         """Squared errors on held-out images: in its own views, in `other` views of them, and of a constant."""
-        channels = self.task.channels
         with full_precision(self.device):
-            systems = _without_each_fold(reduce(torch.add, self.folds), self.folds, channels)
+            systems = _without_each_fold(reduce(torch.add, self.folds), self.folds, self.readout)
             solutions = [system.solve(penalty) for system in systems]
             constants = [F.pad(system.target_mean[None], (0, 0, len(system.input_mean), 0)) for system in systems]
             own = _squared_error(solutions, self.folds)
@@ -79,8 +78,8 @@ class Ridge:
         channels = self.task.channels
         with full_precision(self.device):
             total = reduce(torch.add, self.folds)
-            penalty, held_out = _cross_validate(total, self.folds, channels, penalty)
-            whole = _System(total, channels).solve(penalty)
+            penalty, held_out = _cross_validate(total, self.folds, self.readout, penalty)
+            whole = _System(total, self.readout).solve(penalty)
         solutions = [whole]
         one = len(total) - channels - 1  # the row of the constant 1, which ends in each target's sum over the pixels
         for fold, solution in zip(self.folds, held_out, strict=True):
@@ -183,8 +182,9 @@ def _overlap(down: Tensor, across: Tensor, weights: Tensor) -> Tensor:
 class _System:
     """The normal equations for some moments, with the unpenalised bias eliminated."""
 
-    def __init__(self, moments: Tensor, channels: int) -> None:
-        one = len(moments) - channels - 1  # the column of the constant 1: inputs come before it, and targets after
+    def __init__(self, moments: Tensor, readout: Readout) -> None:
+        shares = readout.penalty_shares()
+        one = len(shares)  # the column of the constant 1: inputs come before it, and targets after
         count = float(moments[one, one])
         self.input_mean = moments[one, :one] / count
         self.target_mean = moments[one, one + 1 :] / count
@@ -193,12 +193,12 @@ class _System:
         self.right = moments[:one, one + 1 :] / count - self.input_mean.outer(self.target_mean)
         # The floor keeps a constant input, whose variance is a rounding error, from getting a huge weight.
         floor = 1e-2 * moments.diagonal()[:one] / count
-        self.variance = self.covariance.diagonal().clamp_min(0) + floor + 1e-12
+        self.unit_penalty = shares * (self.covariance.diagonal().clamp_min(0) + floor + 1e-12)
 
     def solve(self, penalty: float) -> Tensor:
         """[F + 1, C]: weights, then biases."""
         matrix = self.covariance.clone()
-        matrix.diagonal().add_(penalty * self.variance)
+        matrix.diagonal().add_(penalty * self.unit_penalty)
         # The matrix is symmetric, and its transpose is already in LAPACK's memory order.
         factor, failed = torch.linalg.cholesky_ex(matrix.mT)
         # Under a tiny penalty, rounding can make it indefinite, and then Cholesky fails.
@@ -207,15 +207,15 @@ class _System:
         return torch.cat([weight, bias[None]])
 
 
-def _without_each_fold(total: Tensor, folds: list[Tensor], channels: int) -> list[_System]:
-    return [_System(total - fold if len(folds) > 1 else total, channels) for fold in folds]
+def _without_each_fold(total: Tensor, folds: list[Tensor], readout: Readout) -> list[_System]:
+    return [_System(total - fold if len(folds) > 1 else total, readout) for fold in folds]
 
 
 def _cross_validate(
-    total: Tensor, folds: list[Tensor], channels: int, penalty: float | None
+    total: Tensor, folds: list[Tensor], readout: Readout, penalty: float | None
 ) -> tuple[float, list[Tensor]]:
     """`penalty` or the one that a downhill walk ends at, and for each fold the solution that has not seen it."""
-    systems = _without_each_fold(total, folds, channels)
+    systems = _without_each_fold(total, folds, readout)
     if penalty is not None or len(folds) == 1:
         penalty = penalty or PENALTIES[FIRST_PENALTY]
         return penalty, [system.solve(penalty) for system in systems]

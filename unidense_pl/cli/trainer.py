@@ -105,7 +105,7 @@ def make_trainer(
     options["logger"] = list(map(steady_logger, [*_as_list(options["logger"]), *loggers])) or False
     options["default_root_dir"] = options["default_root_dir"] or folder
     try:
-        if options["strategy"] == "ddp":
+        if options["strategy"] in ("ddp", "auto"):
             options["strategy"] = _data_parallel(options)
         return Trainer(**options)
     except (MisconfigurationException, ValueError) as error:

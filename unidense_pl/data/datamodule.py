@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-from unidense_pl.data.batches import read_views
+from unidense_pl.data.batches import Views, read_views
 from unidense_pl.data.episodes import Episode, EpisodeSource, Request, problems, scoring_episode, spread_evenly
 from unidense_pl.data.loader import StreamedData, StreamLoader
 from unidense_pl.data.shards import Shards, Split
@@ -145,6 +145,17 @@ class BenchmarkDataModule(StreamedData):
 
     def stream(self) -> Stream:
         return Stream(self.open("train"), self._base_sets(), self.batch_size, self.size, self.seed)
+
+    def training_views(self, most: int) -> list[Views]:
+        """For each set of the base tasks' images an equal share of `most`, evenly spread."""
+        train = self.open("train")
+        sets = self._base_sets()
+        views = []
+        for image_set in sets:
+            rows = spread_evenly(train.rows(image_set.number), max(1, most // len(sets)))
+            request = Request.unflipped(train, rows, image_set.files, image_set.number)
+            views.append(read_views(self._splits, self.size, request))
+        return views
 
     def episode_source(self, queries: Split) -> EpisodeSource:
         train = self.open("train")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unidense_pl.models import unet, vit  # noqa: F401 (a checkpoint can name only classes that are imported)
+from unidense_pl.models import sharp_head, unet, vit  # noqa: F401 (a checkpoint can name only imported classes)
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.convolution import store_channels_last
 from unidense_pl.models.heads import Head

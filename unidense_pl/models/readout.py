@@ -23,10 +23,16 @@ class Features(NamedTuple):
 
 
 class Readout(nn.Module):
-    """Linear in its features: a convolution of the fine ones plus an upsampled 1 x 1 convolution of the coarse."""
+    """Linear in its features: a convolution of the fine ones plus an upsampled 1 x 1 convolution of the coarse.
 
-    def __init__(self, channels: int, fine_width: int, kernel: int, coarse_width: int = 0) -> None:
+    In a ridge solve, the fine ones get the share `fine_penalty` of the penalty.
+    """
+
+    def __init__(
+        self, channels: int, fine_width: int, kernel: int, coarse_width: int = 0, fine_penalty: float = 1.0
+    ) -> None:
         super().__init__()
+        self.fine_penalty = fine_penalty
         self.kernel = kernel
         self.fine = nn.Conv2d(fine_width, channels, kernel, padding=kernel // 2)
         self.coarse = nn.Conv2d(coarse_width, channels, 1, bias=False) if coarse_width else None
@@ -38,6 +44,12 @@ class Readout(nn.Module):
             if self.coarse is None or features.coarse is None:
                 return output
             return output + resize(self.coarse(features.coarse.float()), output.shape[-2:])
+
+    def penalty_shares(self) -> Tensor:
+        """For each input, in the order of `assign`."""
+        fine = self.fine.weight[0].flatten()
+        coarse_width = 0 if self.coarse is None else self.coarse.in_channels
+        return torch.cat([torch.full_like(fine, self.fine_penalty), fine.new_ones(coarse_width)])
 
     @torch.no_grad()
     def assign(self, weight: Tensor, bias: Tensor) -> None:

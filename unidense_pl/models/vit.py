@@ -1,8 +1,9 @@
 """A timm vision transformer, as it is or as a mixture of experts: the paper's UniDense-ViT."""
 
+import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import timm
 import torch
@@ -43,9 +44,18 @@ class ViTBackbone(Backbone):
         else:
             self.vit = _create(blueprint["architecture"], pretrained=False, **blueprint["sizes"])
             self.blueprint = blueprint
+        self._tap(depths)
+        self.stride = self.vit.patch_embed.patch_size[0]
+
+    def at_depths(self, depths: Sequence[int]) -> Self:
+        """A twin with the very same layers, which gives other blocks."""
+        twin = copy.copy(self)
+        twin._tap(depths)
+        return twin
+
+    def _tap(self, depths: Sequence[int]) -> None:
         self.taps = sorted({math.ceil(len(self.vit.blocks) * depth / 12) - 1 for depth in depths})
         self.widths = [self.vit.embed_dim] * len(self.taps)
-        self.stride = self.vit.patch_embed.patch_size[0]
 
     def encode(self, images: Tensor) -> Tensor:
         mean, deviation = (numbers_beside(images, self.blueprint[key])[:, None, None] for key in ("mean", "std"))

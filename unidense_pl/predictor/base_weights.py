@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from unidense_pl.adaptation.fewshot import Recipe
+from unidense_pl.adaptation.fewshot import Recipe, seeded_weights
 from unidense_pl.checkpoints import Checkpoint, digest
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, SoftEncoding
 from unidense_pl.models.heads import BareHead
 from unidense_pl.models.meta import MetaRouters
-from unidense_pl.models.network import UniDense
+from unidense_pl.models.network import TaskModel, UniDense
+from unidense_pl.models.sharp_head import SharpHead
 from unidense_pl.models.vit import DINOV2_SMALL, LOCAL, ViTBackbone
 
 VALUE_DEPTHS = 8, 10, 11, 12
@@ -38,13 +39,23 @@ class Base:
             self.meta.to(device)
         return self
 
+    def for_looks(self, model: TaskModel, encoding: Encoding) -> TaskModel:
+        """A sharp head only imitates the enlarged looks that a user's task takes, so these read the ViT's blocks."""
+        backbone = model.network.backbone
+        if not (isinstance(model.network.head, SharpHead) and isinstance(backbone, ViTBackbone)):
+            return model
+        backbone = backbone.at_depths(_depths(encoding))
+        bare = model.on(UniDense(backbone, BareHead(backbone)))
+        with seeded_weights(0):
+            bare.readout = bare.network.head.readout(encoding.task.channels).to(self.device)
+        return bare
+
     @classmethod
     def chosen(cls, checkpoint: str | Path | None, backbone: str | None, encoding: Encoding) -> "Base":
         if checkpoint is not None:
             return cls._from_checkpoint(checkpoint)
         # Before stage 1 an expert's copies would be identical, and routers would have nothing to choose between.
-        depths = CLASS_DEPTHS if isinstance(encoding, ClassEncoding | SoftEncoding) else VALUE_DEPTHS
-        vit = ViTBackbone(_anchored(backbone or DINOV2_SMALL), depths)
+        vit = ViTBackbone(_anchored(backbone or DINOV2_SMALL), _depths(encoding))
         return cls._pretrained(UniDense(vit, BareHead(vit)))
 
     @classmethod
@@ -84,6 +95,10 @@ class Base:
         name = network.backbone.arguments["source"]
         sha256 = digest(network.backbone.state_dict())
         return cls(network, None, {"name": name, "sha256": sha256, "architecture": network.architecture()})
+
+
+def _depths(encoding: Encoding) -> tuple[int, ...]:
+    return CLASS_DEPTHS if isinstance(encoding, ClassEncoding | SoftEncoding) else VALUE_DEPTHS
 
 
 def _anchored(source: str) -> str:

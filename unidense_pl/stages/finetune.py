@@ -9,8 +9,10 @@ from torch import Tensor
 from unidense_pl.adaptation.fewshot import Recipe, learn_task
 from unidense_pl.data.batches import Views
 from unidense_pl.data.episodes import Episode, Request
+from unidense_pl.models.heads import LightHead
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
+from unidense_pl.models.sharp_head import SharpHead
 from unidense_pl.moe.router import Usage
 from unidense_pl.reporting.figures import examples
 from unidense_pl.reporting.scores import CONSTANT, NO_CHECKPOINT, UNIDENSE, summarise
@@ -56,7 +58,7 @@ class RouterFinetuneModule(Stage):
         self.meta = earlier.meta_routers(self.network) if routers == "meta" else None
         if routers == "mean":
             self.meta = earlier.mean_routers(self.network, conditioned=False)
-        self.untrained = UniDense.pretrained(self.network.architecture()) if compare_without_checkpoint else None
+        self.untrained = _before_training(self.network) if compare_without_checkpoint else None
         for network in filter(None, (self.network, self.untrained)):
             network.recompute_activations(recompute)
         self.results: list[dict[str, Any]] = []
@@ -149,3 +151,11 @@ class RouterFinetuneModule(Stage):
         self.tally(f"experts/{title}", finished.experts, finished.queries)
         if finished.examples:
             self.examples[title] = finished.examples
+
+
+def _before_training(network: UniDense) -> UniDense:
+    """A sharp head is of no use untrained, so the light one, which is, takes its place."""
+    architecture = network.architecture()
+    if isinstance(network.head, SharpHead):
+        architecture["head"] = {"class": LightHead.__name__, "arguments": {}, "blueprint": None}
+    return UniDense.pretrained(architecture)

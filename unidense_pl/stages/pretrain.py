@@ -1,5 +1,6 @@
 """Stage 1: multi-task pre-training of the backbone, with routers and a readout for each base task."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice, product
 from typing import NamedTuple
@@ -13,11 +14,14 @@ from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.heads import Head
 from unidense_pl.models.network import Inputs, UniDense
+from unidense_pl.models.sharp_head import SharpHead
 from unidense_pl.moe.experts import GroupedLinear
 from unidense_pl.moe.information import RunningInformation
 from unidense_pl.moe.router import RouterSet, Usage, side_by_side
 from unidense_pl.progress import progress
 from unidense_pl.stages.base import TrainingStage
+from unidense_pl.stages.distillation import distil
+from unidense_pl.stages.head_lessons import Lessons, image_count
 from unidense_pl.tasks.benchmark import Benchmark, BenchmarkTask
 from unidense_pl.training.step import touch
 
@@ -90,10 +94,32 @@ class MultiTaskPretrainModule(TrainingStage):
         self.tasks = sorted(benchmark.base_tasks(self.fold), key=lambda task: task.image_set)
         gates = self.network.backbone.gates
         head = self.network.head
+        if isinstance(head, SharpHead):
+            head.expect_channels(sum(task.kind.channels for task in self.tasks))
         self.routers = nn.ModuleDict({task_key(task.name): RouterSet(gates, self.router_noise) for task in self.tasks})
         self.readouts = nn.ModuleDict({task_key(task.name): head.readout(task.kind.channels) for task in self.tasks})
         self.balance = nn.Parameter(torch.ones(len(self.tasks)))
         self.information = RunningInformation(gates, len(self.tasks), load_balancing=self.load_balancing)
+
+    def on_fit_start(self) -> None:
+        """A new run teaches a sharp head. The first rank does, so that all have the very same."""
+        head = self.network.head
+        if not isinstance(head, SharpHead) or self.trainer.ckpt_path:
+            return
+        started = time.monotonic()
+        kinds = [task.kind for task in self.tasks]
+        if self.trainer.is_global_zero:
+            self.seed_step(self.data.seed)
+            backbone = self.network.backbone.eval()
+            count = image_count(backbone, self.data.size, head.base_tasks.out_channels, head.steps)
+            views = self.trainer.strategy.batch_to_device(self.data.training_views(count))
+            with self.trainer.precision_plugin.forward_context():
+                distil(head, Lessons(backbone, self.tasks, views), kinds)
+            self.train()
+        state = {name: tensor.cpu() for name, tensor in head.state_dict().items()}
+        head.load_state_dict(self.trainer.strategy.broadcast(state))
+        head.hand_over(kinds, list(self.readouts.values()))  # type: ignore[arg-type]
+        self.seconds_before_steps = time.monotonic() - started
 
     def forward(self, inputs: Inputs, task: str) -> tuple[Tensor, list[Usage]]:
         features, usage = self.network(inputs, self.routers[task_key(task)]())

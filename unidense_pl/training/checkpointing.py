@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -36,10 +37,14 @@ class KeepCheckpoints(Callback):
         self.saved_at = 0.0
         self.signals: set[int] = set()
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Any, module: Any) -> None:
         if trainer.is_global_zero and trainer.global_step and (self.folder / BEST).exists():
             self.best = read_header(self.folder / BEST)["validation_loss"]
         self.saved_at = time.monotonic()
+        if module.seconds_before_steps:  # that work is saved after the first step, and counts towards `max_time`
+            self.saved_at = -math.inf
+            for timer in (callback for callback in trainer.callbacks if isinstance(callback, Timer)):
+                timer.load_state_dict({"time_elapsed": {"train": module.seconds_before_steps}})
         for number in STOPPING:
             signal.signal(number, self._note_signal)  # Lightning would stop without saving
         if trainer.received_sigterm:  # just before this, so there is nothing to save yet

@@ -27,6 +27,7 @@ class TrainingModule(RankedModule):
         self.gradient_clip_algorithm = "norm"
         self.step_report: dict[str, float] = {}
         self.validation: dict[str, float] = {}
+        self.seconds_before_steps = 0.0  # of any training in `on_fit_start`
 
     def steps_per_epoch(self) -> float:
         raise NotImplementedError
