@@ -11,5 +11,5 @@ compare() {
   unidense-pl test "${run[@]}"
 }
 
-compare light
+compare light --model.head unidense_pl.models.heads.LightHead
 compare vae --model.head unidense_pl.models.heads.VAEDecoderHead --model.head.vae stabilityai/sd-vae-ft-mse

@@ -3,7 +3,7 @@ name: demo
 data:
   shards: data/demo/shards
   classes: [chair, couch, bed]
-  episodes: 6
+  episodes: 2
   val_views: 16
   val_episodes: 1
   max_queries: 48
@@ -12,7 +12,7 @@ stages:
     data:
       batch_size: 2
     trainer:
-      max_steps: 60
+      max_steps: 12
   meta:
     model:
       init_args:

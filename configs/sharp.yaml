@@ -1,4 +1,4 @@
-# On top of small.yaml: a head that is first distilled from the training images, with no labels, and then frozen.
+# The sharp head in place of the paper's VAE decoder. Later stages take it from the checkpoint.
 name: sharp
 stages:
   pretrain:

@@ -1,9 +1,9 @@
-# The same pipeline for a laptop: pretrained DINOv2-S with the light head, at 112 pixels.
+# The same pipeline for a laptop: pretrained DINOv2-S with the sharp head, at 112 pixels.
 name: small
 data:
   size: 112
   batch_size: 4
-  episodes: 200
+  episodes: 8
   episodes_per_update: 1
   val_views: 64
   val_episodes: 8
@@ -19,14 +19,12 @@ stages:
           init_args:
             source: vit_small_patch14_dinov2.lvd142m
         head:
-          class_path: unidense_pl.models.heads.LightHead
-          init_args:
-            width: 64
+          class_path: unidense_pl.models.sharp_head.SharpHead
         lr: 2.0e-3
         backbone_lr: 4.0e-6  # with 2.0e-5 here and 2.0e-3 for the routers, 60 steps ruined DINOv2's features
         router_lr: 2.0e-4
     trainer:
-      max_steps: 1000
+      max_steps: 60  # and before them 3,000 for the head
       val_check_interval: 100
       log_every_n_steps: 5
   meta:

@@ -1,14 +1,20 @@
-# On top of small.yaml: the ablations on rendered rooms, for two cores.
+# On top of small.yaml: the ablations on rendered rooms, for two cores. The light head leaves more to the experts.
 name: study
 data:
   shards: data/study/shards
   classes: [chair, couch, bed]
+  episodes: 200
   val_episodes: 4
 stages:
   pretrain:
     data:
       batch_size: 2
+    model:
+      init_args:
+        head:
+          class_path: unidense_pl.models.heads.LightHead
     trainer:
+      max_steps: 1000
       val_check_interval: 500
   meta:
     model:

@@ -91,6 +91,8 @@ def lab(home):
 def tiny(home, shards, tiny_vit):
     """Options that shrink every stage to a second or so."""
     recipe = {"init_args": {"recipe": {"steps": 2, "router_lr": 1e-3}}}
+    backbone = {"init_args": {"source": tiny_vit}}
+    head = {"class_path": "unidense_pl.models.heads.LightHead"}  # it learns within stage 1's steps
     overlay = {
         "name": "tiny",
         "data": {
@@ -109,7 +111,7 @@ def tiny(home, shards, tiny_vit):
         "trainer": {"accelerator": "cpu", "precision": "32-true", "log_every_n_steps": 1},
         "stages": {
             "pretrain": {
-                "model": {"init_args": {"backbone": {"init_args": {"source": tiny_vit}}, "backbone_lr": 2e-3}},
+                "model": {"init_args": {"backbone": backbone, "head": head, "backbone_lr": 2e-3}},
                 "trainer": {"max_steps": 4},
             },
             "meta": {"model": recipe},

@@ -1,10 +1,7 @@
-# On top of small.yaml: CamVid, cut down so that both folds run within an hour on two cores.
+# On top of small.yaml: CamVid, with three draws of the ten shots.
 name: camvid
 data:
   shards: data/camvid/shards
-  episodes: 32
-  val_episodes: 4
-stages:
-  pretrain:
-    trainer:
-      max_steps: 400
+  val_views: 16
+  val_episodes: 1
+  draws: 3

@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import all_stages, changed, cli, finish, refusal, scores, snapshot, spawn, weights
+from helpers import all_stages, changed, cli, finish, scores, snapshot, spawn, weights
 from PIL import Image
 from scenes import scene, write_set
 
 import unidense_pl
+from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.data.batches import Views
 from unidense_pl.models.sharp_head import WIDTH, SharpHead
 from unidense_pl.models.vit import ViTBackbone
+from unidense_pl.moe.router import RouterSet
 from unidense_pl.stages.distillation import distil
 from unidense_pl.stages.head_lessons import Lessons, crop, random_windows
 from unidense_pl.stages.pretrain import MultiTaskPretrainModule
@@ -43,7 +45,7 @@ def drawn_views(seeds, image_set=0):
 
 def test_on_new_images_it_imitates_the_enlarged_backbone_and_predicts_the_base_tasks(tiny_vit):
     backbone = ViTBackbone(tiny_vit).eval()
-    head = SharpHead(backbone, steps=100)
+    head = SharpHead(backbone)
     head.expect_channels(2)
     tasks = [mask_task("discs", 1), mask_task("squares", 2)]
     kinds = [task.kind for task in tasks]
@@ -65,7 +67,7 @@ def test_on_new_images_it_imitates_the_enlarged_backbone_and_predicts_the_base_t
 
     before = unexplained()
     untouched = snapshot(backbone)
-    distil(head, Lessons(backbone, tasks, [drawn_views(range(16))]), kinds)
+    distil(head, Lessons(backbone, tasks, [drawn_views(range(16))]), kinds, steps=100)
     assert unexplained() < 0.85 * before
     assert not changed(untouched, snapshot(backbone)) and not any(p.requires_grad for p in head.parameters())
 
@@ -150,11 +152,13 @@ def test_its_time_counts_towards_the_limit(tiny, tmp_path, monkeypatch, capsys):
     assert "Stopped at step 1 of 4" in capsys.readouterr().out
 
 
-def test_a_backbone_that_cannot_teach_is_refused(tiny, tiny_diffusion, shards, tmp_path):
-    literal = *tiny, *SHARP, "--model.backbone.grouped=false", "--runs", tmp_path
-    assert "grouped false" in refusal("fit", "--config=pretrain.yaml", *literal)
-    options = "--model.backbone.source", tiny_diffusion, "--data.shards", shards, "--runs", tmp_path
-    assert "needs a ViT" in refusal("fit", "--config=pretrain.yaml", *SHARP, *options)
+def test_it_also_fits_the_unet(tiny_diffusion, shards, tmp_path):
+    data = "--data.shards", shards, "--data.batch_size=1", "--data.val_views=1", "--runs", tmp_path
+    model = "--model.backbone.source", tiny_diffusion, "--model.head.steps=2"
+    cli("fit", "--config=pretrain.yaml", *SHARP, *data, *model, "--trainer.max_steps=1", "--trainer.strategy=auto")
+    network = Checkpoint.open(tmp_path / "tiny/fold1/pretrain/final.ckpt", "pretrain").network()
+    features, _ = network(network.encode(torch.rand(1, 3, 48, 80)), RouterSet(network.backbone.gates)())
+    assert features.fine.shape[-2:] == (48, 80) and features.fine.isfinite().all()
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A head that gives each pixel what the backbone would make of an enlarged image, and the base tasks' predictions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,30 +11,26 @@ from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone, resize
 from unidense_pl.models.heads import Head, conv_block
 from unidense_pl.models.readout import Features, Readout
-from unidense_pl.models.vit import ViTBackbone
 from unidense_pl.tasks.task import Task, Values
 
 WIDTH = 64  # of its own features
+TOKEN_PIXELS = 14  # it takes a backbone's maps on the grid whose cells are nearest to this size
 FIRST_LOGIT = -2.0  # most classes are absent from most pixels
 FINE_PENALTY = 0.02  # its few features have been trained to matter, and the many tokens have not
 
 
 class SharpHead(Head):
-    """A small U-Net over the image and a ViT's tokens. Stage 1 teaches it first, and then keeps it frozen.
+    """A small U-Net over the image and the backbone's maps. Stage 1 teaches it, and then keeps it frozen.
 
     Args:
-        backbone: The ViT whose tokens it reads.
-        steps: Steps of that teaching, on eight images each.
+        backbone: The backbone whose maps it reads.
+        steps: Steps of that teaching, on eight images each. By default 50 for each of stage 1's, up to 3,000.
         blueprint: Set when a checkpoint is loaded; leave it out.
     """
 
-    def __init__(self, backbone: Backbone, steps: int = 3000, blueprint: dict[str, Any] | None = None) -> None:
+    def __init__(self, backbone: Backbone, steps: int | None = None, blueprint: dict[str, Any] | None = None) -> None:
         super().__init__()
-        if not isinstance(backbone, ViTBackbone):
-            raise UserError(f"SharpHead needs a ViT, and {type(backbone).__name__} is none. Add --config small.yaml.")
-        if any(gate.groups != gate.top_k for gate in backbone.gates):
-            raise UserError("SharpHead learns from the pretrained function, which model.backbone.grouped false loses.")
-        if steps < 1:
+        if steps is not None and steps < 1:
             raise UserError(f"model.head.steps is {steps}, and must be at least 1.")
         self.steps = steps
         self.coarse_width = tokens = sum(backbone.widths)
@@ -58,14 +55,14 @@ class SharpHead(Head):
         self.requires_grad_(False)
 
     def forward(self, maps: Sequence[Tensor], images: Tensor) -> Features:
-        tokens = torch.cat(list(maps), 1)
+        tokens = as_tokens(maps, images)
         own = self.run(self.half_size, tokens, images)
         # Where a base class is, a new one is not. A linear readout could not tell that from the logits.
         fine = torch.cat([own, self.base_tasks(own).sigmoid()], 1)
         return Features(resize(fine, images.shape[-2:]), tokens * self.coarse_width**-0.5)
 
     def half_size(self, tokens: Tensor, images: Tensor) -> Tensor:
-        """The features, from all of the backbone's maps as one."""
+        """Its own features."""
         half = self.down_to_half((4 * images - 2).contiguous(memory_format=torch.channels_last))
         quarter = self.down_to_quarter(half)
         eighth = self.at_eighth(_beside(self.split_tokens(0.5 * tokens), self.down_to_eighth(quarter)))
@@ -92,6 +89,17 @@ class SharpHead(Head):
             else:
                 readout.fine.weight[:, :WIDTH] = self.base_tasks.weight[own]
                 readout.get_parameter("fine.bias").copy_(self.base_tasks.get_parameter("bias")[own])
+
+
+def token_map(maps: Sequence[Tensor], images: Tensor) -> Tensor:
+    """The deepest of those whose cells are nearest to a token's size."""
+    return min(maps, key=lambda one: abs(math.log(images.shape[-1] / one.shape[-1] / TOKEN_PIXELS)))
+
+
+def as_tokens(maps: Sequence[Tensor], images: Tensor) -> Tensor:
+    """All of a backbone's maps as one."""
+    grid = token_map(maps, images).shape[-2:]
+    return torch.cat([resize(one, grid) for one in maps], 1)
 
 
 def _beside(coarser: Tensor, finer: Tensor) -> Tensor:

@@ -1,20 +1,20 @@
 """The weights that a user's task builds on: a stage 2 checkpoint, or a pretrained ViT."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from unidense_pl.adaptation.fewshot import Recipe, seeded_weights
+from unidense_pl.adaptation.fewshot import Recipe
 from unidense_pl.checkpoints import Checkpoint, digest
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, SoftEncoding
-from unidense_pl.models.heads import BareHead
+from unidense_pl.models.heads import BareHead, VAEDecoderHead
 from unidense_pl.models.meta import MetaRouters
-from unidense_pl.models.network import TaskModel, UniDense
-from unidense_pl.models.sharp_head import SharpHead
+from unidense_pl.models.network import UniDense
 from unidense_pl.models.vit import DINOV2_SMALL, LOCAL, ViTBackbone
 
 VALUE_DEPTHS = 8, 10, 11, 12
@@ -39,16 +39,22 @@ class Base:
             self.meta.to(device)
         return self
 
-    def for_looks(self, model: TaskModel, encoding: Encoding) -> TaskModel:
-        """A sharp head only imitates the enlarged looks that a user's task takes, so these read the ViT's blocks."""
-        backbone = model.network.backbone
-        if not (isinstance(model.network.head, SharpHead) and isinstance(backbone, ViTBackbone)):
-            return model
-        backbone = backbone.at_depths(_depths(encoding))
-        bare = model.on(UniDense(backbone, BareHead(backbone)))
-        with seeded_weights(0):
-            bare.readout = bare.network.head.readout(encoding.task.channels).to(self.device)
-        return bare
+    @property
+    def looks_closely(self) -> bool:
+        """Whether it can afford large looks, and several. A VAE is too costly for that."""
+        return isinstance(self.network.backbone, ViTBackbone) and not isinstance(self.network.head, VAEDecoderHead)
+
+    def own_depths(self, encoding: Encoding) -> tuple[int, ...] | None:
+        """A checkpoint's head was trained on small images, so close looks read the blocks that they would without."""
+        return _depths(encoding) if self.meta is not None and self.looks_closely else None
+
+    def reading(self, depths: Sequence[int] | None) -> "Base":
+        """A twin that gives those blocks of the ViT in place of the head's features."""
+        if depths is None:
+            return self
+        assert isinstance(self.network.backbone, ViTBackbone)
+        backbone = self.network.backbone.at_depths(depths)
+        return replace(self, network=UniDense(backbone, BareHead(backbone)))
 
     @classmethod
     def chosen(cls, checkpoint: str | Path | None, backbone: str | None, encoding: Encoding) -> "Base":

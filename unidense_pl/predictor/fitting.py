@@ -50,7 +50,7 @@ def fit(
         mixer = BandMixer(support.bands.count)
         mixer.fit(support)
     with best_precision(device):
-        model = base.for_looks(_routed(support, base, mixer, flip, seed, verbose), support.encoding)
+        model = _routed(support, base.reading(plan.depths), mixer, flip, seed, verbose)
         if mixer is not None:
             with seeded_weights(seed):
                 model.readout = mixer.to(device).widened(model.readout)

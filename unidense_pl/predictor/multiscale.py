@@ -35,6 +35,7 @@ class Plan:
     looks: tuple[Look, ...]
     coarse: Size  # where the looks' outputs meet
     grid: Size | None  # of the refiner's output, if there is one
+    depths: tuple[int, ...] | None = None  # the blocks of a checkpoint's ViT that are read in place of its head
 
     def part(self, share: Sequence[float], stride: int) -> "Plan":
         """For an image that fills only these shares of a view's height and width, at the same scale."""
@@ -48,17 +49,19 @@ class Plan:
             quartered = look.quartered and min(share) > 0.5
             looks.append(replace(look, size=cut(look.size, 2 * stride if quartered else stride), quartered=quartered))
         grid = None if self.grid is None else cut(self.grid, STRIDE)
-        return Plan(cut(self.size, 1), tuple(looks), cut(self.coarse, STRIDE), grid)
+        return Plan(cut(self.size, 1), tuple(looks), cut(self.coarse, STRIDE), grid, self.depths)
 
     def record(self) -> dict[str, Any]:
         looks = [asdict(look) for look in self.looks]
-        return {"size": self.size, "views": looks, "coarse": self.coarse, "grid": self.grid}
+        record = {"size": self.size, "views": looks, "coarse": self.coarse, "grid": self.grid}
+        return record if self.depths is None else record | {"depths": self.depths}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Plan":
         looks = tuple(Look(**look | {"size": tuple(look["size"])}) for look in record["views"])
         grid = None if record["grid"] is None else tuple(record["grid"])
-        return cls(tuple(record["size"]), looks, tuple(record["coarse"]), grid)
+        depths = tuple(record["depths"]) if "depths" in record else None
+        return cls(tuple(record["size"]), looks, tuple(record["coarse"]), grid, depths)
 
 
 def shrink(image: Tensor, size: Size) -> Tensor:

@@ -3,8 +3,6 @@
 from unidense_pl.labels.encodings import ClassEncoding, SoftEncoding
 from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.labels.support import Support
-from unidense_pl.models.heads import VAEDecoderHead
-from unidense_pl.models.vit import ViTBackbone
 from unidense_pl.predictor.base_weights import Base
 from unidense_pl.predictor.multiscale import Look, Plan
 from unidense_pl.predictor.refiner import STRIDE
@@ -36,8 +34,7 @@ def make_plan(base: Base, support: Support, flip: bool, side: int | None) -> Pla
     stride = base.network.backbone.stride
     useful = max(LEAST_SIDE, MOST_ZOOM * native)
     looks: tuple[Look, ...]
-    if not isinstance(base.network.backbone, ViTBackbone) or isinstance(base.network.head, VAEDecoderHead):
-        # A VAE is too costly for larger looks, or for more than one.
+    if not base.looks_closely:
         largest: float = side or max(base.trained_size, LEAST_SIDE)
         looks = (Look(sized(support, largest, stride)),)
     elif isinstance(support.encoding, ClassEncoding | SoftEncoding):
@@ -59,4 +56,4 @@ def make_plan(base: Base, support: Support, flip: bool, side: int | None) -> Pla
     grid = sized(support, grid_side, STRIDE)
     refiner_input = 2 * grid[0], 2 * grid[1]
     size = max(looks[0].size, refiner_input)  # the taller one; both have about the same shape
-    return Plan(size, looks, sized(support, coarse, STRIDE), grid)
+    return Plan(size, looks, sized(support, coarse, STRIDE), grid, base.own_depths(support.encoding))

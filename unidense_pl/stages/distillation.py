@@ -13,6 +13,8 @@ from unidense_pl.progress import progress
 from unidense_pl.stages.head_lessons import Lesson, Lessons
 from unidense_pl.tasks.task import Task, Values
 
+STEPS_PER_STAGE_STEP = 50  # so that a short trial of stage 1 stays short
+MOST_STEPS = 3000
 RATE = 2e-3
 LEAST_CYCLE = 20  # steps: torch's schedule needs two of them to warm up in
 TOKEN_DROPOUT = 0.1
@@ -20,7 +22,11 @@ ENTROPY_WEIGHT = 4.0  # beside the imitation's squared error
 DICE_WEIGHT = 0.5
 
 
-def distil(head: SharpHead, lessons: Lessons, tasks: Sequence[Task]) -> None:
+def step_count(head: SharpHead, stage_steps: int) -> int:
+    return head.steps or min(MOST_STEPS, STEPS_PER_STAGE_STEP * stage_steps)
+
+
+def distil(head: SharpHead, lessons: Lessons, tasks: Sequence[Task], steps: int) -> None:
     device = lessons.teacher.device
     to_teacher = nn.Conv2d(WIDTH, lessons.teacher.shape[1], 1).to(device)
     nn.init.dirac_(to_teacher.weight)
@@ -34,8 +40,8 @@ def distil(head: SharpHead, lessons: Lessons, tasks: Sequence[Task]) -> None:
         return F.mse_loss(imitation, lesson.teacher) + _label_loss(logits, lesson.targets, classes)
 
     optimizer = torch.optim.AdamW(student.parameters(), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, max(head.steps, LEAST_CYCLE), pct_start=0.1)
-    for _ in progress(range(head.steps), "teaching the head", head.steps, unit="step"):
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, max(steps, LEAST_CYCLE), pct_start=0.1)
+    for _ in progress(range(steps), "teaching the head", steps, unit="step"):
         value = add_gradient(student, lessons.draw(), loss)
         optimizer.step()
         optimizer.zero_grad()

@@ -14,7 +14,7 @@ from torch import Tensor
 from unidense_pl.data.batches import Views
 from unidense_pl.hardware import full_precision
 from unidense_pl.models.backbone import Backbone
-from unidense_pl.models.sharp_head import WIDTH
+from unidense_pl.models.sharp_head import WIDTH, as_tokens, token_map
 from unidense_pl.moe.router import RouterSet
 from unidense_pl.progress import progress
 from unidense_pl.tasks.benchmark import IMAGE, BenchmarkTask
@@ -38,9 +38,10 @@ class Lesson(NamedTuple):
 
 
 def image_count(backbone: Backbone, size: int, channels: int, steps: int) -> int:
-    crop_bytes = (3 + sum(backbone.widths) / backbone.stride**2) * (1 + CROPS)
-    label_bytes = 2 * channels  # upright and mirrored
-    image_bytes = size**2 * (crop_bytes + label_bytes) * torch.half.itemsize
+    blank = torch.zeros(1, 3, size, size, device=next(backbone.parameters()).device)
+    crop_numbers = blank.numel() + _tokens(backbone, blank).numel()
+    label_numbers = 2 * channels * size**2  # upright and mirrored
+    image_bytes = ((1 + CROPS) * crop_numbers + label_numbers) * torch.half.itemsize
     return max(1, int(min(steps / STEPS_PER_IMAGE, MOST_BYTES / image_bytes)))
 
 
@@ -57,21 +58,21 @@ class Lessons:
         windows = [random_windows(len(images), mirrored=number % 2 == 0) for number in range(CROPS)]
         self.windows = torch.cat([whole, *windows]).to(images.device)  # [V, 2, 3]: each of the N in turn, many times
         self.crops = images.new_empty(len(self.windows), *images.shape[1:], dtype=torch.half)
-        first = torch.cat(_maps(backbone, images[:1]), 1)
+        first = _tokens(backbone, images[:1])
         self.tokens = first.new_empty(len(self.windows), *first.shape[1:])
         batches = torch.arange(len(self.windows), device=images.device).split(BATCH)
         for rows in progress(batches, "looking at crops", len(batches)):
             crops = crop(images[rows % len(images)], self.windows[rows], images.shape[-2:], "bicubic")
             crops = torch.where(rows[:, None, None, None] < len(images), crops, _recoloured(crops))
             self.crops[rows] = crops.half()
-            self.tokens[rows] = torch.cat(_maps(backbone, crops), 1)
+            self.tokens[rows] = _tokens(backbone, crops)
 
     def draw(self) -> Lesson:
         rows = torch.randint(len(self.windows), (BATCH,), device=self.windows.device)
         images = self.crops[rows].float()
         windows = self.windows[rows]
         wholes = rows % len(self.teacher)
-        quarter = [side // 4 for side in images.shape[-2:]]
+        quarter = [max(1, side // 4) for side in images.shape[-2:]]
         is_mirrored = windows[:, 0, 0, None, None, None] < 0
         targets = torch.where(is_mirrored, self.mirrored[wholes], self.upright[wholes]).float()
         return Lesson(
@@ -100,14 +101,17 @@ def _targets(tasks: Sequence[BenchmarkTask], views: Views, mirrored: bool) -> Te
 def _maps(backbone: Backbone, images: Tensor) -> list[Tensor]:
     """Before stage 1, any new routers give the pretrained function."""
     routers = RouterSet(backbone.gates).to(images.device)
-    return [one.half() for one in backbone(backbone.encode(images), routers())[0]]
+    return backbone(backbone.encode(images), routers())[0]
+
+
+def _tokens(backbone: Backbone, images: Tensor) -> Tensor:
+    return as_tokens(_maps(backbone, images), images).half()
 
 
 def _enlarged_features(backbone: Backbone, images: Tensor) -> Tensor:
-    """The deepest map of each image."""
     one_by_one = progress(images.split(1), "looking at enlarged images", len(images), unit="image")
     enlarged = (F.interpolate(image, scale_factor=ZOOM, mode="bicubic") for image in one_by_one)
-    return torch.cat([_maps(backbone, image)[0] for image in enlarged])
+    return torch.cat([token_map(_maps(backbone, image), image).half() for image in enlarged])
 
 
 def _principal_components(maps: Tensor) -> Tensor:

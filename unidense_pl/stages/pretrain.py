@@ -20,7 +20,7 @@ from unidense_pl.moe.information import RunningInformation
 from unidense_pl.moe.router import RouterSet, Usage, side_by_side
 from unidense_pl.progress import progress
 from unidense_pl.stages.base import TrainingStage
-from unidense_pl.stages.distillation import distil
+from unidense_pl.stages.distillation import distil, step_count
 from unidense_pl.stages.head_lessons import Lessons, image_count
 from unidense_pl.tasks.benchmark import Benchmark, BenchmarkTask
 from unidense_pl.training.step import touch
@@ -40,7 +40,7 @@ class MultiTaskPretrainModule(TrainingStage):
         backbone: The pretrained backbone, converted to experts.
         head: Builds the head for it.
         fold: The benchmark's fold. All tasks that it does not hold out are trained.
-        lr: AdamW's peak rate.
+        lr: AdamW's peak rate. At 0, a sharp head is not taught either.
         backbone_lr: A peak rate for the pretrained weights alone. By default, `lr`.
         expert_lr: A peak rate for the experts among them. By default, `backbone_lr`.
         router_lr: A peak rate for the routers alone. By default, `lr`.
@@ -104,17 +104,18 @@ class MultiTaskPretrainModule(TrainingStage):
     def on_fit_start(self) -> None:
         """A new run teaches a sharp head. The first rank does, so that all have the very same."""
         head = self.network.head
-        if not isinstance(head, SharpHead) or self.trainer.ckpt_path:
+        if not isinstance(head, SharpHead) or self.trainer.ckpt_path or not self.lr:
             return
         started = time.monotonic()
         kinds = [task.kind for task in self.tasks]
         if self.trainer.is_global_zero:
             self.seed_step(self.data.seed)
             backbone = self.network.backbone.eval()
-            count = image_count(backbone, self.data.size, head.base_tasks.out_channels, head.steps)
+            steps = step_count(head, self.trainer.max_steps)
+            count = image_count(backbone, self.data.size, head.base_tasks.out_channels, steps)
             views = self.trainer.strategy.batch_to_device(self.data.training_views(count))
             with self.trainer.precision_plugin.forward_context():
-                distil(head, Lessons(backbone, self.tasks, views), kinds)
+                distil(head, Lessons(backbone, self.tasks, views), kinds, steps)
             self.train()
         state = {name: tensor.cpu() for name, tensor in head.state_dict().items()}
         head.load_state_dict(self.trainer.strategy.broadcast(state))
