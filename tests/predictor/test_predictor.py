@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,9 @@ import unidense_pl
 from unidense_pl.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
+from unidense_pl.models.vit import ViTBackbone
+from unidense_pl.predictor.base_weights import CLASS_DEPTHS
+from unidense_pl.predictor.multiscale import Look
 from unidense_pl.predictor.taskfile import read_task
 
 
@@ -85,15 +89,37 @@ def test_a_backbone_from_a_folder_and_palette_masks(tiny_vit, tmp_path):
     assert (np.asarray(predicted) == scene(1)[1]).mean() > 0.97
 
 
-def test_with_a_checkpoint_routers_are_tuned_and_only_the_task_is_stored(task, trained):
+def test_with_a_vits_checkpoint_only_the_task_is_stored(task):
     _, tensors = read_task(task)
     parts = {name.removeprefix("model.").split(".")[0] for name in tensors}
     assert parts == {"routers", "readout", "embedding", "refiner", "centroids"}
-    start = Checkpoint.open(trained / "meta/final.ckpt", "meta").part("meta")
-    assert not torch.equal(tensors["model.routers.weights.0"], start["routers.weights.0"])
     image, ids = scene(7)
     predicted = unidense_pl.load(task).predict(image)
     assert predicted.dtype == np.uint16 and np.abs(predicted - (ids * 900.0 + 100)).mean() < 150
+
+
+def test_a_vits_checkpoint_adds_its_heads_features_to_those_of_the_plain_vit(task, trained, tiny_vit):
+    viewer = unidense_pl.load(task).viewer
+    network = Checkpoint.open(trained / "meta/final.ckpt", "meta").network()
+    image = torch.rand(1, 3, 32, 32)  # the size that it was trained on
+    viewer.plan = replace(viewer.plan, looks=(Look((32, 32)),))
+    (seen,) = viewer.look(image)
+    taught, _ = viewer.model.on(network).features(network.encode(image))
+    plain = ViTBackbone(tiny_vit, CLASS_DEPTHS)  # these values are soft
+    assert viewer.model.network.backbone.taps == plain.taps
+    expected = torch.nn.functional.interpolate(taught.fine, seen.fine.shape[-2:], mode="bilinear", antialias=True)
+    torch.testing.assert_close(seen.fine[:, sum(plain.widths) :], expected)
+
+
+@pytest.mark.slow
+def test_with_a_unets_checkpoint_routers_are_tuned(tiny_diffusion, shards, tmp_path):
+    options = "--config=light.yaml", "--config=smoke.yaml", "--data.shards", shards, "--runs", tmp_path
+    cli("fit", "--config=pretrain.yaml", *options, "--model.backbone.source", tiny_diffusion)
+    cli("fit", "--config=meta.yaml", *options)
+    checkpoint = tmp_path / "smoke/fold1/meta/final.ckpt"
+    cli("adapt", write_set(tmp_path / "set", range(1)), "--out", tmp_path / "task", "--checkpoint", checkpoint)
+    tuned = read_task(tmp_path / "task")[1]["model.routers.weights.0"]
+    assert not torch.equal(tuned, Checkpoint.open(checkpoint, "meta").part("meta")["routers.weights.0"])
 
 
 def test_a_task_refuses_other_base_weights(task, trained, tmp_path):

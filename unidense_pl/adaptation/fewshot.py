@@ -17,7 +17,6 @@ from unidense_pl.adaptation.loop import bind, precast, tune
 from unidense_pl.adaptation.ridge import solve_readout
 from unidense_pl.adaptation.trainable import Rest, opened
 from unidense_pl.errors import UserError
-from unidense_pl.models.backbone import resize
 from unidense_pl.models.meta import EMBEDDING, MetaRouters
 from unidense_pl.models.network import Inputs, TaskModel, UniDense
 from unidense_pl.models.readout import Features
@@ -145,8 +144,7 @@ def learn_task(
 
     def loss(twin: TaskModel, part: tuple[Inputs, Tensor, int]) -> Tensor:
         shown, truth, batch_size = part
-        output = resize(twin(shown)[0], truth.shape[-2:])  # a bare head gives the backbone's grid
-        return task.loss(output, truth).sum() / batch_size
+        return task.loss(twin(shown)[0], truth).sum() / batch_size
 
     same_sizes = len(images) % math.ceil(len(images) / recipe.batch_size) == 0  # of all batches
     replay = compiled and images.is_cuda and network.is_stock and same_sizes and recipe.steps >= LEAST_REPLAYED_STEPS

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unidense_pl.hardware import full_precision, in_float64
-from unidense_pl.models.backbone import resize
 from unidense_pl.models.readout import Features, Readout
 from unidense_pl.tasks.task import Classes, Task, Values
 
@@ -253,8 +252,7 @@ def _calibrate(
     for features, labels, fold in examples:
         all_pixels = labels[0, 0].numel() * len(examples)
         every = max(1, round((all_pixels / CALIBRATION_PIXELS) ** 0.5))
-        output = resize(held_out[fold](features), labels.shape[-2:])
-        outputs.append(output[..., ::every, ::every].flatten(2))
+        outputs.append(held_out[fold](features)[..., ::every, ::every].flatten(2))
         truths.append(labels[..., ::every, ::every].flatten(2))
     output = torch.cat(outputs, 2)[..., None]
     labels = torch.cat(truths, 2)[..., None]

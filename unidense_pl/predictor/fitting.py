@@ -8,7 +8,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from unidense_pl.adaptation.fewshot import learn_task, seeded_weights, task_model
+from unidense_pl.adaptation.fewshot import embed, learn_task, seeded_weights, task_model
 from unidense_pl.adaptation.ridge import Ridge
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_precision
@@ -50,7 +50,7 @@ def fit(
         mixer = BandMixer(support.bands.count)
         mixer.fit(support)
     with best_precision(device):
-        model = _routed(support, base.reading(plan.depths), mixer, flip, seed, verbose)
+        model = _routed(support, base, plan, mixer, flip, seed, verbose)
         if mixer is not None:
             with seeded_weights(seed):
                 model.readout = mixer.to(device).widened(model.readout)
@@ -113,7 +113,9 @@ def _spacing(seen: list[Features], images: int) -> int:
     return math.ceil(images / fitting)
 
 
-def _routed(support: Support, base: Base, mixer: BandMixer | None, flip: bool, seed: int, verbose: bool) -> TaskModel:
+def _routed(
+    support: Support, base: Base, plan: Plan, mixer: BandMixer | None, flip: bool, seed: int, verbose: bool
+) -> TaskModel:
     """With a checkpoint, the task's embedding and routers. They are learned on small images, and serve any size."""
     device = base.device
     task = support.encoding.task
@@ -125,6 +127,10 @@ def _routed(support: Support, base: Base, mixer: BandMixer | None, flip: bool, s
     labels = torch.cat([support.label(index, size) for index in range(len(support))]).to(device)
     fitting = round(STEP_PIXELS / (size[0] * size[1]))
     batch_size = min(STEP_IMAGES, max(1, fitting))
+    if plan.glance is not None:  # close looks gain nothing from tuned routers
+        model = task_model(base.network_for(plan), base.meta, task.channels, seed)
+        model.embedding = embed(base.meta, task, images, labels, batch_size)
+        return model
     mirror = base.recipe.mirror and flip and isinstance(support.encoding, ClassEncoding)  # values are tested later
     recipe = replace(base.recipe, batch_size=batch_size, mirror=mirror)
     return learn_task(base.network, base.meta, task, images, labels, recipe, seed, verbose=verbose).model()
