@@ -35,7 +35,7 @@ def distil(head: SharpHead, lessons: Lessons, tasks: Sequence[Task], steps: int)
 
     def loss(_: nn.Module, lesson: Lesson) -> Tensor:
         features = head.half_size(F.dropout2d(lesson.tokens, TOKEN_DROPOUT), lesson.images)
-        imitation = to_teacher(F.adaptive_avg_pool2d(features, lesson.teacher.shape[-2:])).float()
+        imitation = to_teacher(_pooled_like(lesson.teacher, features)).float()
         logits = head.base_tasks(features).float()
         return F.mse_loss(imitation, lesson.teacher) + _label_loss(logits, lesson.targets, classes)
 
@@ -51,11 +51,14 @@ def distil(head: SharpHead, lessons: Lessons, tasks: Sequence[Task], steps: int)
         raise UserError("the head's training diverged. Try another --seed.")
 
 
+def _pooled_like(other: Tensor, maps: Tensor) -> Tensor:
+    return F.adaptive_avg_pool2d(maps, (other.shape[2], other.shape[3]))
+
+
 def _label_loss(logits: Tensor, targets: Tensor, classes: Tensor) -> Tensor:
     """Cross-entropy, and for the channels that are `classes` a Dice loss, without which small ones are never found."""
-    size = logits.shape[2], logits.shape[3]
-    weights = F.adaptive_avg_pool2d((~targets.isnan()).float(), size)
-    present = F.adaptive_avg_pool2d(targets.nan_to_num(), size)
+    weights = _pooled_like(logits, (~targets.isnan()).float())
+    present = _pooled_like(logits, targets.nan_to_num())
     entropy = F.binary_cross_entropy_with_logits(logits, present / weights.clamp_min(1e-6), weights)
 
     found = logits.sigmoid() * weights
