@@ -38,12 +38,12 @@ def test_the_solve_is_least_squares_over_the_labelled_pixels(kernel, coarse, mon
 def test_fine_inputs_get_their_share_of_the_penalty():
     fine, coarse, labels = torch.randn(1, 4, 9, 9), torch.randn(1, 6, 9, 9), torch.rand(1, 1, 9, 9)
     fine, coarse = (maps - maps.mean((2, 3), keepdim=True) for maps in (fine, coarse))
-    equations = ridge.Ridge(Readout(1, 4, 1, 6, fine_penalties=[0.02, 0.02, 0.5, 1.0]), Values(1))
+    equations = ridge.Ridge(Readout(1, 4, 1, 6, fine_penalty=0.02), Values(1))
     equations.add([Features(fine, coarse)], labels)
     readout, _ = equations.solve(penalty=2.0)
 
     rows = torch.cat([fine, coarse], 1).flatten(2)[0].T
-    shares = torch.tensor([0.02, 0.02, 0.5] + [1.0] * 7)
+    shares = torch.tensor([0.02] * 4 + [1.0] * 6)
     penalties = 2.0 * shares * 1.01 * rows.square().sum(0)  # the variance, and the floor of a hundredth
     expected = torch.linalg.solve(rows.T @ rows + penalties.diag(), rows.T @ labels.flatten())
     torch.testing.assert_close(torch.cat([readout.fine.weight.flatten(), readout.coarse.weight.flatten()]), expected)

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,9 +16,6 @@ import unidense_pl
 from unidense_pl.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from unidense_pl.data.rooms.raycast import photograph
 from unidense_pl.data.rooms.scene import furnish
-from unidense_pl.models.vit import ViTBackbone
-from unidense_pl.predictor.base_weights import CLASS_DEPTHS
-from unidense_pl.predictor.multiscale import Look
 from unidense_pl.predictor.taskfile import read_task
 
 
@@ -98,17 +94,12 @@ def test_with_a_vits_checkpoint_only_the_task_is_stored(task):
     assert predicted.dtype == np.uint16 and np.abs(predicted - (ids * 900.0 + 100)).mean() < 150
 
 
-def test_a_vits_checkpoint_adds_its_heads_features_to_those_of_the_plain_vit(task, trained, tiny_vit):
-    viewer = unidense_pl.load(task).viewer
-    network = Checkpoint.open(trained / "meta/final.ckpt", "meta").network()
-    image = torch.rand(1, 3, 32, 32)  # the size that it was trained on
-    viewer.plan = replace(viewer.plan, looks=(Look((32, 32)),))
-    (seen,) = viewer.look(image)
-    taught, _ = viewer.model.on(network).features(network.encode(image))
-    plain = ViTBackbone(tiny_vit, CLASS_DEPTHS)  # these values are soft
-    assert viewer.model.network.backbone.taps == plain.taps
-    expected = torch.nn.functional.interpolate(taught.fine, seen.fine.shape[-2:], mode="bilinear", antialias=True)
-    torch.testing.assert_close(seen.fine[:, sum(plain.widths) :], expected)
+def test_a_vits_checkpoint_is_read_at_the_plain_vits_blocks(task, tiny_vit):
+    built_on = unidense_pl.load(task).viewer
+    plain = unidense_pl.adapt(task.parent, kind="values", backbone=tiny_vit).viewer
+    assert built_on.model.network.backbone.taps == plain.model.network.backbone.taps
+    assert built_on.model.readout.fine.weight.shape == plain.model.readout.fine.weight.shape
+    assert built_on.plan.looks == plain.plan.looks
 
 
 @pytest.mark.slow

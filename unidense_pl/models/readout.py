@@ -1,12 +1,11 @@
 """A task's own last layer, and the features that it reads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from unidense_pl.hardware import numbers_beside
 from unidense_pl.models.backbone import resize
 
 
@@ -26,14 +25,14 @@ class Features(NamedTuple):
 class Readout(nn.Module):
     """Linear in its features: a convolution of the fine ones plus an upsampled 1 x 1 convolution of the coarse.
 
-    In a ridge solve, each fine feature gets its share of the penalty in `fine_penalties`, by default all of it.
+    In a ridge solve, the fine ones get the share `fine_penalty` of the penalty.
     """
 
     def __init__(
-        self, channels: int, fine_width: int, kernel: int, coarse_width: int = 0, fine_penalties: Sequence[float] = ()
+        self, channels: int, fine_width: int, kernel: int, coarse_width: int = 0, fine_penalty: float = 1.0
     ) -> None:
         super().__init__()
-        self.fine_penalties = list(fine_penalties) or [1.0] * fine_width
+        self.fine_penalty = fine_penalty
         self.kernel = kernel
         self.fine = nn.Conv2d(fine_width, channels, kernel, padding=kernel // 2)
         self.coarse = nn.Conv2d(coarse_width, channels, 1, bias=False) if coarse_width else None
@@ -48,9 +47,9 @@ class Readout(nn.Module):
 
     def penalty_shares(self) -> Tensor:
         """For each input, in the order of `assign`."""
-        fine = numbers_beside(self.fine.weight, self.fine_penalties).repeat_interleave(self.kernel**2)
+        fine = self.fine.weight[0].flatten()
         coarse_width = 0 if self.coarse is None else self.coarse.in_channels
-        return torch.cat([fine, fine.new_ones(coarse_width)])
+        return torch.cat([torch.full_like(fine, self.fine_penalty), fine.new_ones(coarse_width)])
 
     @torch.no_grad()
     def assign(self, weight: Tensor, bias: Tensor) -> None:

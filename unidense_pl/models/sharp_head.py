@@ -73,8 +73,7 @@ class SharpHead(Head):
 
     def readout(self, channels: int) -> Readout:
         fine_width = WIDTH + self.base_tasks.out_channels
-        penalties = [FINE_PENALTY] * fine_width
-        return Readout(channels, fine_width, kernel=1, coarse_width=self.coarse_width, fine_penalties=penalties)
+        return Readout(channels, fine_width, kernel=1, coarse_width=self.coarse_width, fine_penalty=FINE_PENALTY)
 
     @torch.no_grad()
     def hand_over(self, tasks: Sequence[Task], readouts: Sequence[Readout]) -> None:

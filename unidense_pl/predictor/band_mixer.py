@@ -37,9 +37,9 @@ class BandMixer(nn.Module):
     def widened(self, readout: Readout) -> Readout:
         """A readout for the features of all pictures, and for the bands themselves."""
         pictures = len(self.weight) // 3
-        penalties = pictures * readout.fine_penalties + [1.0] * self.bands
+        fine_width = pictures * readout.fine.in_channels + self.bands
         coarse_width = 0 if readout.coarse is None else pictures * readout.coarse.in_channels
-        wide = Readout(readout.fine.out_channels, len(penalties), readout.kernel, coarse_width, penalties)
+        wide = Readout(readout.fine.out_channels, fine_width, readout.kernel, coarse_width, readout.fine_penalty)
         return wide.to(readout.fine.weight)
 
     def fit(self, support: Support) -> None:

@@ -1,7 +1,8 @@
 """The weights that a user's task builds on: a stage 2 checkpoint, or a pretrained ViT."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,6 @@ from unidense_pl.models.heads import BareHead, VAEDecoderHead
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
 from unidense_pl.models.vit import DINOV2_SMALL, LOCAL, ViTBackbone
-from unidense_pl.predictor.close_network import CloseNetwork
-from unidense_pl.predictor.multiscale import Plan
 
 VALUE_DEPTHS = 8, 10, 11, 12
 CLASS_DEPTHS = 2, *VALUE_DEPTHS  # an early block still holds colour and texture
@@ -45,15 +44,24 @@ class Base:
         """Whether it can afford large looks, and several. A VAE is too costly for that."""
         return isinstance(self.network.backbone, ViTBackbone) and not isinstance(self.network.head, VAEDecoderHead)
 
-    def network_for(self, plan: Plan) -> UniDense:
-        return self.network if plan.glance is None else CloseNetwork(self.network, plan.glance.depths)
+    def own_depths(self, encoding: Encoding) -> tuple[int, ...] | None:
+        """A checkpoint's head was trained on small images, so close looks read the blocks that they would without."""
+        return _depths(encoding) if self.meta is not None and self.looks_closely else None
+
+    def reading(self, depths: Sequence[int] | None) -> "Base":
+        """A twin that gives those blocks of the ViT in place of the head's features."""
+        if depths is None:
+            return self
+        assert isinstance(self.network.backbone, ViTBackbone)
+        backbone = self.network.backbone.at_depths(depths)
+        return replace(self, network=UniDense(backbone, BareHead(backbone)))
 
     @classmethod
     def chosen(cls, checkpoint: str | Path | None, backbone: str | None, encoding: Encoding) -> "Base":
         if checkpoint is not None:
             return cls._from_checkpoint(checkpoint)
         # Before stage 1 an expert's copies would be identical, and routers would have nothing to choose between.
-        vit = ViTBackbone(_anchored(backbone or DINOV2_SMALL), depths_for(encoding))
+        vit = ViTBackbone(_anchored(backbone or DINOV2_SMALL), _depths(encoding))
         return cls._pretrained(UniDense(vit, BareHead(vit)))
 
     @classmethod
@@ -95,7 +103,7 @@ class Base:
         return cls(network, None, {"name": name, "sha256": sha256, "architecture": network.architecture()})
 
 
-def depths_for(encoding: Encoding) -> tuple[int, ...]:
+def _depths(encoding: Encoding) -> tuple[int, ...]:
     return CLASS_DEPTHS if isinstance(encoding, ClassEncoding | SoftEncoding) else VALUE_DEPTHS
 
 

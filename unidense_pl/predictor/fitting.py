@@ -50,7 +50,7 @@ def fit(
         mixer = BandMixer(support.bands.count)
         mixer.fit(support)
     with best_precision(device):
-        model = _routed(support, base, plan, mixer, flip, seed, verbose)
+        model = _routed(support, base.reading(plan.depths), mixer, flip, seed, verbose)
         if mixer is not None:
             with seeded_weights(seed):
                 model.readout = mixer.to(device).widened(model.readout)
@@ -113,9 +113,7 @@ def _spacing(seen: list[Features], images: int) -> int:
     return math.ceil(images / fitting)
 
 
-def _routed(
-    support: Support, base: Base, plan: Plan, mixer: BandMixer | None, flip: bool, seed: int, verbose: bool
-) -> TaskModel:
+def _routed(support: Support, base: Base, mixer: BandMixer | None, flip: bool, seed: int, verbose: bool) -> TaskModel:
     """With a checkpoint, the task's embedding and routers. They are learned on small images, and serve any size."""
     device = base.device
     task = support.encoding.task
@@ -127,8 +125,8 @@ def _routed(
     labels = torch.cat([support.label(index, size) for index in range(len(support))]).to(device)
     fitting = round(STEP_PIXELS / (size[0] * size[1]))
     batch_size = min(STEP_IMAGES, max(1, fitting))
-    if plan.glance is not None:  # close looks gain nothing from tuned routers
-        model = task_model(base.network_for(plan), base.meta, task.channels, seed)
+    if base.looks_closely:  # such looks gain nothing from tuned routers
+        model = task_model(base.network, base.meta, task.channels, seed)
         model.embedding = embed(base.meta, task, images, labels, batch_size)
         return model
     mirror = base.recipe.mirror and flip and isinstance(support.encoding, ClassEncoding)  # values are tested later

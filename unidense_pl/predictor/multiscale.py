@@ -14,7 +14,6 @@ from unidense_pl.models.backbone import resize
 from unidense_pl.models.network import TaskModel
 from unidense_pl.models.readout import Features, Readout
 from unidense_pl.predictor.band_mixer import BandMixer
-from unidense_pl.predictor.close_network import CloseNetwork
 from unidense_pl.predictor.refiner import STRIDE, Refiner
 
 MARGIN = 2  # each quarter of an image reaches this many tokens into its neighbours
@@ -29,14 +28,6 @@ class Look:
 
 
 @dataclass(frozen=True)
-class Glance:
-    """A checkpoint's head sees the whole image at the size that it was trained on, beside each look."""
-
-    size: Size
-    depths: tuple[int, ...]  # the blocks of the ViT that the look itself then gives
-
-
-@dataclass(frozen=True)
 class Plan:
     """The sizes at which a task works, whatever the size of an image."""
 
@@ -44,7 +35,7 @@ class Plan:
     looks: tuple[Look, ...]
     coarse: Size  # where the looks' outputs meet
     grid: Size | None  # of the refiner's output, if there is one
-    glance: Glance | None = None
+    depths: tuple[int, ...] | None = None  # the blocks of a checkpoint's ViT that are read in place of its head
 
     def part(self, share: Sequence[float], stride: int) -> "Plan":
         """For an image that fills only these shares of a view's height and width, at the same scale."""
@@ -58,20 +49,19 @@ class Plan:
             quartered = look.quartered and min(share) > 0.5
             looks.append(replace(look, size=cut(look.size, 2 * stride if quartered else stride), quartered=quartered))
         grid = None if self.grid is None else cut(self.grid, STRIDE)
-        glance = self.glance and replace(self.glance, size=cut(self.glance.size, stride))
-        return Plan(cut(self.size, 1), tuple(looks), cut(self.coarse, STRIDE), grid, glance)
+        return Plan(cut(self.size, 1), tuple(looks), cut(self.coarse, STRIDE), grid, self.depths)
 
     def record(self) -> dict[str, Any]:
         looks = [asdict(look) for look in self.looks]
         record = {"size": self.size, "views": looks, "coarse": self.coarse, "grid": self.grid}
-        return record if self.glance is None else record | {"glance": asdict(self.glance)}
+        return record if self.depths is None else record | {"depths": self.depths}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Plan":
         looks = tuple(Look(**look | {"size": tuple(look["size"])}) for look in record["views"])
         grid = None if record["grid"] is None else tuple(record["grid"])
-        glance = Glance(**{key: tuple(own) for key, own in record["glance"].items()}) if "glance" in record else None
-        return cls(tuple(record["size"]), looks, tuple(record["coarse"]), grid, glance)
+        depths = tuple(record["depths"]) if "depths" in record else None
+        return cls(tuple(record["size"]), looks, tuple(record["coarse"]), grid, depths)
 
 
 def shrink(image: Tensor, size: Size) -> Tensor:
@@ -123,22 +113,15 @@ class Viewer(nn.Module):
         network = self.model.network
         if look.flipped:
             image = image.flip(-1)
-        rows, columns = (side // 2 + MARGIN * network.backbone.stride for side in look.size)
-        features, _ = self.model.features(network.encode(_quarters(image, rows, columns) if look.quartered else image))
+        if look.quartered:
+            rows, columns = (side // 2 + MARGIN * network.backbone.stride for side in look.size)
+            image = _quarters(image, rows, columns)
+        features, _ = self.model.features(network.encode(image))
         if look.quartered:
             features = features.map(partial(_join, seen=(rows, columns), whole=look.size))
-        if self.plan.glance is not None:
-            features = self._with_glance(features.fine, shrink(image, self.plan.glance.size))
         if look.blurred:
             features = features.map(lambda maps: _blur(_blur(maps.float())))
         return features.map(partial(torch.flip, dims=[-1])) if look.flipped else features
-
-    def _with_glance(self, blocks: Tensor, small_image: Tensor) -> Features:
-        network = self.model.network
-        assert isinstance(network, CloseNetwork)
-        taught, _ = self.model.on(network.trained).features(network.encode(small_image))
-        height, width = blocks.shape[-2:]
-        return Features(torch.cat([blocks, shrink(taught.fine.float(), (height, width))], 1))
 
 
 def _quarters(image: Tensor, rows: int, columns: int) -> Tensor:

@@ -3,8 +3,8 @@
 from unidense_pl.labels.encodings import ClassEncoding, SoftEncoding
 from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.labels.support import Support
-from unidense_pl.predictor.base_weights import Base, depths_for
-from unidense_pl.predictor.multiscale import Glance, Look, Plan
+from unidense_pl.predictor.base_weights import Base
+from unidense_pl.predictor.multiscale import Look, Plan
 from unidense_pl.predictor.refiner import STRIDE
 
 CLASS_SIDE = 896  # classes gain from every token
@@ -56,7 +56,4 @@ def make_plan(base: Base, support: Support, flip: bool, side: int | None) -> Pla
     grid = sized(support, grid_side, STRIDE)
     refiner_input = 2 * grid[0], 2 * grid[1]
     size = max(looks[0].size, refiner_input)  # the taller one; both have about the same shape
-    glance = None
-    if base.meta is not None and base.looks_closely:
-        glance = Glance((base.trained_size, base.trained_size), depths_for(support.encoding))
-    return Plan(size, looks, sized(support, coarse, STRIDE), grid, glance)
+    return Plan(size, looks, sized(support, coarse, STRIDE), grid, base.own_depths(support.encoding))

@@ -172,7 +172,7 @@ def _assembled(record: dict[str, Any], tensors: dict[str, Tensor], base: Base) -
     plan = Plan.from_record(record["plan"])
     channels = encoding.task.channels
     refiner = None if plan.grid is None else Refiner(channels, isinstance(encoding, ClassEncoding), bands.count)
-    model = task_model(base.network_for(plan), base.meta, channels)
+    model = task_model(base.reading(plan.depths).network, base.meta, channels)
     mixer = None
     if bands.count != 3:
         mixer = BandMixer(bands.count)

@@ -6,6 +6,7 @@ from typing import Any
 MOST_INPUT_PIXELS = 32_000_000
 MOST_LOOK_PIXELS = 6_000_000
 MOST_LOOKS = 8
+DEEPEST = 12  # a ViT's blocks are named in twelfths of its depth
 MOST_CHANNELS = 1024  # of images, labels and heads
 MOST_COPIES = 16  # of an expert
 
@@ -20,8 +21,8 @@ def check_limits(record: dict[str, Any]) -> None:
     _check_count("looks", len(plan["views"]), MOST_LOOKS)
     for look in plan["views"]:
         _check_size("look", look["size"], MOST_LOOK_PIXELS)
-    if "glance" in plan:
-        _check_size("glance", plan["glance"]["size"], MOST_LOOK_PIXELS)
+    if not all(type(depth) is int and 1 <= depth <= DEEPEST for depth in plan.get("depths", ())):
+        raise ValueError(f"it asks for the blocks {plan['depths']}")
     if record["scale"] is not None:
         for key in ("image", "view"):
             _check_size(f"support {key}", record["scale"][key], math.inf)
