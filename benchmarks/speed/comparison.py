@@ -10,13 +10,14 @@ COMPARISONS = (
     ("paper's head", "baseline"),
     ("paper's head", "tuned"),
     ("paper's head", "uncompiled"),
+    ("quarters", "baseline"),
     ("light head", "baseline"),
 )
 
 
 def gap(results: Results, variant: str, work: str) -> float | None:
     """How far its numbers are from the baseline's, if it does the same maths."""
-    if variant in ("baseline", "light head") or work not in results.get("baseline", {}):
+    if variant in ("baseline", "quarters", "light head") or work not in results.get("baseline", {}):
         return None
     ours, theirs = (torch.tensor(results[name][work]["result"]) for name in (variant, "baseline"))
     return float((ours - theirs).norm() / theirs.norm())

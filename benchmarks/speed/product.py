@@ -38,14 +38,23 @@ class FirstGradients(Exception):
 
 
 class Product(nn.Module):
-    def __init__(self, source: str, sizes: Sizes, device: torch.device, light: bool, compiled: bool = True) -> None:
+    def __init__(
+        self,
+        source: str,
+        sizes: Sizes,
+        device: torch.device,
+        light: bool = False,
+        compiled: bool = True,
+        quarters: bool = False,
+    ) -> None:
         super().__init__()
+        self.recipe = replace(sizes.recipe, quarters=quarters)
         self.compiled = compiled and sizes.compiled
         self.sizes = sizes
         self.device = device
         self.predictors = {}
         head = LightHead if light else VAEDecoderHead
-        options = {"warmup": 0, "router_noise": False, "compile": self.compiled}
+        options = {"warmup": 0, "router_noise": False, "compile": self.compiled, "quarters": quarters}
         self.stage1 = stage1 = MultiTaskPretrainModule(MoEUNetBackbone(source), head, **options)
         stage1.take_tasks(TASKONOMY)
         network = stage1.network
@@ -68,7 +77,7 @@ class Product(nn.Module):
 
     def adapt(self, support: Views, **changes: object) -> TaskModel:
         self.predictors.clear()
-        recipe = replace(self.sizes.recipe, **changes)
+        recipe = replace(self.recipe, **changes)
         with best_precision(self.device):
             problem = TASK.kind, support.images(), support.labels(TASK)
             return learn_task(self.stage1.frozen(), self.meta, *problem, recipe, compiled=self.compiled).model()
@@ -76,7 +85,7 @@ class Product(nn.Module):
     def adapt_as_in_test(self, support: Views) -> None:
         """It also tunes the rest of the network."""
         self.stage1.teardown("test")
-        recipe = replace(self.sizes.recipe, rest_scale=0.01)
+        recipe = replace(self.recipe, rest_scale=0.01)
         with best_precision(self.device):
             learn_task(self.stage1.network, self.meta, TASK.kind, support.images(), support.labels(TASK), recipe)
 
@@ -101,7 +110,7 @@ class Product(nn.Module):
                 self.network = stage1.network
                 return Checkpoint(Path(path), {"base_tasks": list(stage1.routers)}, stage1.state_dict())
 
-        stage2 = FromMemory("", recipe=self.sizes.recipe, compile=self.compiled)
+        stage2 = FromMemory("", recipe=self.recipe, compile=self.compiled)
         stage2.take_tasks(TASKONOMY)
         stage2.meta = self.meta
         reports = self.fit(stage2, [Episode(TASK.name, None, 0, support, query)], clock)

@@ -19,15 +19,16 @@ from unidense_pl.hardware import best_device
 VARIANTS = {
     "baseline": partial(Baseline, tuned=False),
     "tuned": partial(Baseline, tuned=True),
-    "paper's head": partial(Product, light=False),
-    "uncompiled": partial(Product, light=False, compiled=False),
+    "paper's head": Product,
+    "uncompiled": partial(Product, compiled=False),
+    "quarters": partial(Product, quarters=True),
     "light head": partial(Product, light=True),
 }
 STEP = "stage 1 step"
 EPISODE = "stage 2 episode"
 TEST_RECIPE = "test.yaml's adaptation"
 HALVES = EPISODE, STEP  # they share no compiled block. Prediction and adaptation go with the episode
-COMPILED = "paper's head", "light head"
+COMPILED = "paper's head", "quarters", "light head"
 DETAILS = {"paper's head": ["kernels"], "light head": ["kernels"], "uncompiled": [TEST_RECIPE, "flops"]}
 PREDICTIONS = 6  # after one to warm up
 

@@ -27,11 +27,12 @@ TASKS = Values(3, odd_channels=(0,)), Masks(1), Classes(2, (1.0, 3.0))
 
 @pytest.fixture
 def stage1(request, tiny_diffusion, tiny_vit):
-    if getattr(request, "param", "unet") == "unet":
-        parts = MoEUNetBackbone(tiny_diffusion), partial(VAEDecoderHead, width=16)
-    else:
+    kind = getattr(request, "param", "unet")
+    if kind == "vit":
         parts = MoEViTBackbone(tiny_vit), partial(LightHead, width=16)
-    module = MultiTaskPretrainModule(*parts)
+    else:
+        parts = MoEUNetBackbone(tiny_diffusion), partial(VAEDecoderHead, width=16)
+    module = MultiTaskPretrainModule(*parts, quarters=kind == "quarters")
     module.take_tasks(TASKONOMY)
     for routers in module.routers.values():
         for weight in routers.weights:
@@ -103,7 +104,7 @@ def moved(views, change):
     return views._replace(files={name: change(maps) for name, maps in views.files.items()}, flips=change(views.flips))
 
 
-@pytest.mark.parametrize("stage1", ["unet", "vit"], indirect=True)
+@pytest.mark.parametrize("stage1", ["unet", "vit", pytest.param("quarters", marks=pytest.mark.slow)], indirect=True)
 def test_neither_a_pass_nor_an_inner_step_reads_a_value(stage1, views, as_on_a_gpu, monkeypatch):
     # The solve before the steps and the check after them do read.
     monkeypatch.setattr(fewshot, "solve_readout", lambda *_: None)
@@ -115,7 +116,7 @@ def test_neither_a_pass_nor_an_inner_step_reads_a_value(stage1, views, as_on_a_g
         module = copy.deepcopy(stage1, fakes)
         losses = one_pass(module, moved(views, mode.from_tensor))
         assert module.network.head.aggregation.narrow[0].weight.grad is not None
-        assert learn_task(module.network, None, *problem(TASKS[2]), Recipe(1)).tuned
+        assert learn_task(module.network, None, *problem(TASKS[2]), Recipe(1, quarters=module.quarters)).tuned
         with pytest.raises(RuntimeError):
             losses.tolist()
 
@@ -178,7 +179,7 @@ def test_the_setting_takes_all_stages_and_may_change_between_jobs(tiny, trained,
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("stage1", ["unet", "vit"], indirect=True)
+@pytest.mark.parametrize("stage1", ["unet", "vit", "quarters"], indirect=True)
 def test_on_a_gpu_a_pass_never_waits(stage1, views):
     stage1.cuda()
     views = moved(views, torch.Tensor.cuda)
@@ -215,3 +216,8 @@ def test_replayed_steps_give_what_plain_ones_do(stage1, task, options, recompute
         adapted = learn_task(network, None, *given, recipe, micro_batch=2, compiled=True)
         moves.append(adapted.tuned["readout.fine.weight"] - adapted.start.readout.fine.weight)
     assert relative_error(*moves) < 0.05
+
+
+@pytest.mark.cuda
+def test_replayed_steps_take_new_quarters(stage1, monkeypatch):
+    test_replayed_steps_give_what_plain_ones_do(stage1, TASKS[0], {"quarters": True}, False, monkeypatch)

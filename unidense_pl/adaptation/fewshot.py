@@ -19,6 +19,7 @@ from unidense_pl.adaptation.trainable import Rest, opened
 from unidense_pl.errors import UserError
 from unidense_pl.models.meta import EMBEDDING, MetaRouters
 from unidense_pl.models.network import Inputs, TaskModel, UniDense
+from unidense_pl.models.quarters import at_corners, random_corners
 from unidense_pl.models.readout import Features
 from unidense_pl.moe.router import RouterSet
 from unidense_pl.progress import progress
@@ -40,6 +41,7 @@ class Recipe:
         rest: What that means: all its weights, its biases, or LoRA on its backbone's linear layers and experts.
         shift: Each step moves each image by up to this share of its side, at most 0.5.
         mirror: Each step mirrors half of the images.
+        quarters: Each step decodes and scores one random quarter of each image. For the paper's head.
     """
 
     steps: int = 30
@@ -50,6 +52,7 @@ class Recipe:
     rest: Rest = "all"
     shift: float = 0.0
     mirror: bool = False
+    quarters: bool = False
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or min(self.steps, self.router_lr, self.readout_lr, self.rest_scale) < 0:
@@ -134,17 +137,23 @@ def learn_task(
 
     generator = torch.Generator().manual_seed(seed)
 
-    def parts(rows: Tensor) -> list[tuple[Inputs, Tensor, int]]:
-        rows = rows.to(images.device, non_blocking=images.is_cuda)
+    def examples(rows: Tensor) -> list[tuple[Inputs, Tensor]]:
         if still:
-            return [(inputs.take(part), labels[part], len(rows)) for part in rows.split(most)]
+            return [(inputs.take(part), labels[part]) for part in rows.split(most)]
         moved, truths = jittered(task, images[rows], labels[rows], recipe.shift, recipe.mirror, generator)
-        pairs = zip(moved.split(most), truths.split(most), strict=True)
-        return [(quick.network.encode(part), truth, len(rows)) for part, truth in pairs]
+        return list(zip(map(quick.network.encode, moved.split(most)), truths.split(most), strict=True))
+
+    def parts(rows: Tensor) -> list[tuple[Inputs, Tensor, int]]:
+        pairs = examples(rows.to(images.device, non_blocking=images.is_cuda))
+        if recipe.quarters:
+            corners = random_corners(len(rows), images.device, generator).split(most)
+            pairs = [(shown._replace(corners=own), truth) for (shown, truth), own in zip(pairs, corners, strict=True)]
+        return [(shown, truth, len(rows)) for shown, truth in pairs]
 
     def loss(twin: TaskModel, part: tuple[Inputs, Tensor, int]) -> Tensor:
         shown, truth, batch_size = part
-        return task.loss(twin(shown)[0], truth).sum() / batch_size
+        output, _ = twin(shown)
+        return task.loss(output, at_corners(truth, shown.corners, output.shape[-2:])).sum() / batch_size
 
     same_sizes = len(images) % math.ceil(len(images) / recipe.batch_size) == 0  # of all batches
     replay = compiled and images.is_cuda and network.is_stock and same_sizes and recipe.steps >= LEAST_REPLAYED_STEPS

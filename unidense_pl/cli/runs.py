@@ -27,6 +27,8 @@ UNRECORDED = {
     "model.recipe.rest": "all",
     "model.recipe.shift": 0.0,
     "model.recipe.mirror": False,
+    "model.recipe.quarters": False,
+    "model.quarters": False,
     "trainer.gradient_clip_val": None,
     "trainer.gradient_clip_algorithm": None,
 }

@@ -1,8 +1,10 @@
 """Heads: from a backbone's feature maps to the features that a task's readout reads."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +12,10 @@ from torch import Tensor, nn
 
 from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone, resize
-from unidense_pl.models.convolution import activate
+from unidense_pl.models.convolution import Upsampler, activate
 from unidense_pl.models.diffusion import config_of, load_part, streamline
 from unidense_pl.models.part import Part
+from unidense_pl.models.quarters import at_corners
 from unidense_pl.models.readout import Features, Readout
 
 
@@ -23,6 +26,10 @@ class Head(Part, ABC):
     @abstractmethod
     def readout(self, channels: int) -> Readout:
         """A new last layer for a task with this many output channels."""
+
+    def quarters(self, maps: Sequence[Tensor], images: Tensor, corners: Tensor) -> Features:
+        """The features of one quarter of each image."""
+        raise UserError(f"only the paper's head can decode a quarter of an image, and this is a {type(self).__name__}.")
 
 
 def conv_block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
@@ -85,14 +92,31 @@ class VAEDecoderHead(Head):
 
     def forward(self, maps: Sequence[Tensor], images: Tensor) -> Features:
         size = images.shape[-2:]
-        x = self.to_latent(self.run(self.aggregation, maps)) / self.latent_scale
-        x = resize(x, [max(1, round(side / self.stride)) for side in size])
-        # The heap keeps the memory of small maps once they are freed, and weights' gradients would need it.
-        x = self._decode(x) if self.to_latent.weight.requires_grad else self.piecewise(self._decode, x, size)
-        return Features(resize(x, size))
+        return Features(resize(self._decode(self.decoder, self._latent(maps, size), size), size))
 
-    def _decode(self, x: Tensor) -> Tensor:
-        for layer in self.decoder:
+    def quarters(self, maps: Sequence[Tensor], images: Tensor, corners: Tensor) -> Features:
+        """The layers on the latent's own grid are cheap and hold the attention, so they see the whole of it."""
+        size = images.shape[-2:]
+        upsampling = (index for index, layer in enumerate(self.decoder) if isinstance(layer, Upsampler))
+        cut = next(upsampling, len(self.decoder))
+        whole = self._through(self.decoder[:cut], self._latent(maps, size))
+        cells = [math.ceil(side / 2) for side in whole.shape[-2:]]
+        pixels = [round(side * part / of) for side, part, of in zip(size, cells, whole.shape[-2:], strict=True)]
+        quarters = at_corners(whole, corners, cells).contiguous(memory_format=torch.channels_last)
+        return Features(resize(self._decode(self.decoder[cut:], quarters, pixels), pixels))
+
+    def _latent(self, maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
+        latent = self.to_latent(self.run(self.aggregation, maps)) / self.latent_scale
+        return resize(latent, [max(1, round(side / self.stride)) for side in size])
+
+    def _decode(self, layers: Iterable[nn.Module], x: Tensor, size: Sequence[int]) -> Tensor:
+        """`size` is that of the largest maps on the way."""
+        through = partial(self._through, layers)
+        # The heap keeps the memory of small maps once they are freed, and weights' gradients would need it.
+        return through(x) if self.to_latent.weight.requires_grad else self.piecewise(through, x, size)
+
+    def _through(self, layers: Iterable[nn.Module], x: Tensor) -> Tensor:
+        for layer in layers:
             x = self.run(layer, x)
         return x
 

@@ -22,8 +22,10 @@ class Inputs(NamedTuple):
     images: Tensor
     encoded: Tensor
     started: Sequence[Tensor] = ()
+    corners: Tensor | None = None  # if only a quarter of each image is to be decoded
 
     def take(self, rows: slice | Tensor) -> "Inputs":
+        """Whole images, as are those of `joined`."""
         return Inputs(self.images[rows], self.encoded[rows], [tensor[rows] for tensor in self.started])
 
     @classmethod
@@ -52,6 +54,8 @@ class UniDense(nn.Module):
 
     def forward(self, inputs: Inputs, routers: Sequence[Router]) -> tuple[Features, list[Usage]]:
         maps, usage = self.backbone(inputs.encoded, routers, inputs.started)
+        if inputs.corners is not None:
+            return self.head.quarters(maps, inputs.images, inputs.corners), usage
         return self.head(maps, inputs.images), usage
 
     def recompute_activations(self, enabled: bool) -> None:

@@ -14,6 +14,7 @@ from unidense_pl.errors import UserError
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.heads import Head
 from unidense_pl.models.network import Inputs, UniDense
+from unidense_pl.models.quarters import at_corners, random_corners
 from unidense_pl.models.sharp_head import SharpHead
 from unidense_pl.moe.experts import GroupedLinear
 from unidense_pl.moe.information import RunningInformation
@@ -51,6 +52,7 @@ class MultiTaskPretrainModule(TrainingStage):
         router_noise: Add Eq. 3's noise to the routers' logits.
         recompute: Activation checkpointing: less memory for about a third more time.
         compile: Compile the network's blocks, which takes minutes at the start.
+        quarters: Each task decodes and scores one random quarter of each image. For the paper's head.
     """
 
     stage = "pretrain"
@@ -72,6 +74,7 @@ class MultiTaskPretrainModule(TrainingStage):
         router_noise: bool = True,
         recompute: bool = False,
         compile: bool = False,
+        quarters: bool = False,
     ) -> None:
         super().__init__(fold, compile)
         if not backbone.gates:
@@ -82,6 +85,7 @@ class MultiTaskPretrainModule(TrainingStage):
         self.information_weight = information_weight
         self.load_balancing = load_balancing
         self.router_noise = router_noise
+        self.quarters = quarters
         self.network = UniDense(backbone, head(backbone))
         self.network.recompute_activations(recompute)
         self.network.architecture()  # raises now if a checkpoint could not hold it
@@ -208,11 +212,14 @@ class MultiTaskPretrainModule(TrainingStage):
             # Tasks on the same images also share the layers before the first router.
             started += [self.network.start(inputs[number])] * len(list(sharing))
         routers = side_by_side([self.routers[task_key(task.name)]() for task in tasks])
-        features, usage = self.network(Inputs.joined(started), routers)
+        joined = Inputs.joined(started)
+        corners = random_corners(len(joined.images), self.device) if self.quarters else None
+        features, usage = self.network(joined._replace(corners=corners), routers)
+        task_corners = [None] * len(tasks) if corners is None else corners.chunk(len(tasks))
         losses = []
-        for task, own, truth in zip(tasks, features.chunk(len(tasks)), labels, strict=True):
+        for task, own, truth, place in zip(tasks, features.chunk(len(tasks)), labels, task_corners, strict=True):
             output = self.readouts[task_key(task.name)](own)
-            losses.append(task.kind.loss(output, truth).mean())
+            losses.append(task.kind.loss(output, at_corners(truth, place, output.shape[-2:])).mean())
         return torch.stack(losses), self.information.flatten(usage)
 
     @staticmethod
