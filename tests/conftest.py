@@ -11,7 +11,7 @@ import torch
 import yaml
 from helpers import cli, save_diffusion, save_tiny_vit
 from lab import write_lab
-from scenes import write_set
+from scenes import write_cells, write_set
 
 
 def pytest_runtest_setup(item):
@@ -143,6 +143,13 @@ def classes_task(home, tiny_vit):
     """One of three classes with no checkpoint, which looks at an image in quarters."""
     folder = write_set(home / "classes", range(3))
     cli("adapt", folder, "--out", folder / "task", "--backbone", tiny_vit, "--size", 576)
+    return folder / "task"
+
+
+@pytest.fixture(scope="session")
+def objects_task(home, tiny_vit):
+    folder = write_cells(home / "cells", range(6))
+    cli("adapt", folder, "--out", folder / "task", "--backbone", tiny_vit)
     return folder / "task"
 
 

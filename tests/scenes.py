@@ -1,5 +1,7 @@
 """A small task with a known answer, as arrays and as a user's folder."""
 
+import csv
+
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -23,3 +25,30 @@ def write_set(folder, seeds, encode=lambda ids: ids * 50, suffix=".png"):
             (folder / part / "day 1").mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(folder / part / "day 1" / name)
     return folder
+
+
+def cells(seed):
+    """Bright discs in pairs that touch, and an id for each."""
+    rng = np.random.default_rng(seed)
+    rows, columns = np.indices((72, 96))
+    ids = np.zeros(rows.shape, np.uint8)
+    image = rng.integers(10, 30, rows.shape).astype(np.uint8)
+    for number, place in enumerate(rng.permutation(9)[: 4 + seed % 3].repeat(2), 1):
+        distance = np.hypot(rows - 12 - 24 * (place // 3), columns - 10 - 32 * (place % 3) - 12 * (number % 2))
+        inside = distance < 6.5
+        ids[inside] = number
+        image[inside] = 240 - 20 * distance[inside]
+    return image, ids
+
+
+def write_cells(folder, seeds):
+    for seed in seeds:
+        for part, pixels in zip(("images", "labels"), cells(seed), strict=True):
+            (folder / part).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / part / f"{seed}.png")
+    return folder
+
+
+def rows_of(table):
+    with table.open(encoding="utf-8", newline="") as stream:
+        return list(csv.DictReader(stream))

@@ -11,10 +11,10 @@ def csv_bytes(names: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(names)
-    writer.writerows(map(_inert, row) for row in rows)
+    writer.writerows(map(inert, row) for row in rows)
     return text.getvalue().encode(errors="replace")
 
 
-def _inert(value: object) -> object:
+def inert(value: object) -> object:
     """A spreadsheet would run a name that starts like a formula."""
     return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value

@@ -73,7 +73,7 @@ class Product(nn.Module):
             model = task or TaskModel(self.stage1.network, self.stage1.routers[name], self.stage1.readouts[name])
             viewer = Viewer(model, Plan(size, (Look(size),), size, None))
             self.predictors[task] = Predictor(viewer, {}, ValueEncoding([0], [1], "float32"), Bands.plain(), None)
-        return self.predictors[task].output(views.images())
+        return self.predictors[task].observe(views.images()).maps
 
     def adapt(self, support: Views, **changes: object) -> TaskModel:
         self.predictors.clear()

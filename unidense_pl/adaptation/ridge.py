@@ -36,9 +36,13 @@ class Ridge:
         self.device = readout.fine.weight.device
         self.folds: list[Tensor] = []
         self.images = 0
+        self.groups: dict[int, int] = {}  # each one's place in the order of arrival
 
-    def add(self, views: Sequence[Features], labels: Tensor) -> int | None:
-        """One image, seen in one or more ways. Returns its fold, unless it has no labelled pixel."""
+    def add(self, views: Sequence[Features], labels: Tensor, group: int | None = None) -> int | None:
+        """One image, seen in one or more ways. Returns its fold, unless it has no labelled pixel.
+
+        Images of one `group` share a fold. By default each is its own.
+        """
         weights = self.task.pixel_weights(labels)
         if not weights.any():
             return None
@@ -47,7 +51,7 @@ class Ridge:
             kernel = self.readout.kernel
             each_view = (_moments(view, _pooled(targets, weights, view.fine.shape[-2:]), kernel) for view in views)
             moments = reduce(torch.add, each_view)
-        fold = self.images % self.fold_count
+        fold = self.groups.setdefault(self.images if group is None else group, len(self.groups)) % self.fold_count
         self.images += 1
         if fold == len(self.folds):
             self.folds.append(moments)

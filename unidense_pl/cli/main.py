@@ -118,10 +118,23 @@ def _parser() -> argparse.ArgumentParser:
     side = _between(16, 1024)
     seed = _between(0, 2**32 - 1)
 
+    add = command("suggest", _suggest, "choose the images to label first, or next")
+    add("images", type=_path, help="a folder of images")
+    add("--count", type=_between(1, 1000), default=10, help="how many (default: %(default)s)")
+    add("--task", type=_path, help="a file written by adapt, whose support images are labelled already")
+    add("--checkpoint", type=_path, help="where the task's checkpoint is, if it has moved")
+    add("--backbone", help="a ViT other than DINOv2-S, as for adapt; or where the task's is, if it has moved")
+    own_code(add)
+    hardware(add)
+
     add = command("adapt", _adapt, "learn a task from a folder of labelled images")
     add("support", type=_path, nargs="?", help="a folder that holds images/ and labels/")
     add("--out", type=_path, required=True, metavar="TASK", help="the task file to write")
-    add("--kind", choices=["classes", "values", "normals"], help="what the labels are (default: from their files)")
+    add(
+        "--kind",
+        choices=["classes", "objects", "values", "normals"],
+        help="what the labels are (default: from their files)",
+    )
     labelled(add, "SUPPORT")
     add("--validate", action="store_true", help="also estimate the score by holding out images; three times as slow")
     add("--no-flip", dest="flip", action="store_false", help="never mirror, as for left and right classes")
@@ -137,6 +150,8 @@ def _parser() -> argparse.ArgumentParser:
     add("images", type=_path, help="an image, or a folder of them")
     add("--out", type=_path, required=True, metavar="DIR", help="where the predictions go")
     add("--probabilities", action="store_true", help="also write each class's probability, as pages of a TIFF")
+    add("--polygons", action="store_true", help="also write LabelMe files to correct, or GeoJSON for a map")
+    add("--cutout", action="store_true", help="also write each image with its background made transparent")
     scaled(add)
 
     add = task_command("evaluate", _evaluate, "score a task file on labelled images")
@@ -211,6 +226,16 @@ def _report(arguments: argparse.Namespace) -> None:
     print(f"Wrote {page}, with its tables as CSV and LaTeX beside it.")
 
 
+def _suggest(arguments: argparse.Namespace) -> None:
+    """Only the paths go to the standard output, so that a script can take them."""
+    if arguments.checkpoint and not arguments.task:
+        raise UserError("--checkpoint says where a task's weights are, so it needs --task.")
+    suggest = _heavy("predictor.suggestion").suggest
+    task = _load(arguments) if arguments.task else None
+    options = {"backbone": arguments.backbone, "device": arguments.device, "report": partial(print, file=sys.stderr)}
+    print(*suggest(arguments.images, arguments.count, task=task, **options), sep="\n")
+
+
 def _adapt(arguments: argparse.Namespace) -> None:
     adapt = _heavy("predictor.adapt").adapt
     from unidense_pl.predictor.taskfile import check_replaceable
@@ -233,7 +258,8 @@ def _predict(arguments: argparse.Namespace) -> None:
     from unidense_pl.predictor.scale import parse_zoom
 
     scale = parse_zoom(arguments.scale)
-    _write_predictions(predictor, arguments.images, arguments.out, arguments.probabilities, scale)
+    extras = {name: getattr(arguments, name) for name in ("probabilities", "polygons", "cutout")}
+    _write_predictions(predictor, arguments.images, arguments.out, scale, **extras)
 
 
 def _segment(arguments: argparse.Namespace) -> None:
@@ -258,15 +284,18 @@ def _describe(arguments: argparse.Namespace) -> None:
 
 
 def _write_predictions(
-    predictor: "DensePredictor", images: Path, out: Path, probabilities: bool = False, scale: "Zoom" = None
+    predictor: "DensePredictor", images: Path, out: Path, scale: "Zoom" = None, **extras: bool
 ) -> None:
     from unidense_pl.predictor.folder_prediction import predict_folder
-    from unidense_pl.predictor.output_folder import PREVIEWS
+    from unidense_pl.predictor.output_folder import PREVIEWS, Extras
+    from unidense_pl.predictor.tables import SUMMARY
 
-    count, remarks, failures = predict_folder(predictor, images, out, probabilities, scale)
+    count, remarks, failures = predict_folder(predictor, images, out, Extras(**extras), scale)
     for remark in remarks:
         print(remark)
     print(f"Wrote {count} predictions to {out}, with pictures in {out / PREVIEWS}")
+    if count:
+        print(f"{out / SUMMARY} measures them, and has the least trustworthy first.")
     _report_failures(failures)
 
 
@@ -288,3 +317,5 @@ def _export(arguments: argparse.Namespace) -> None:
     from unidense_pl.predictor.export import describe_input
 
     print(f"Wrote {arguments.out}. {describe_input(predictor.bands, predictor.scale)}")
+    if predictor.encoding.kind == "objects":
+        print("Its labels are not ids: 0 is the background, then come each class's cores, and last their rims.")

@@ -15,7 +15,7 @@ from unidense_pl.labels.rasters.raster import Array
 from unidense_pl.tasks.rules import Range
 from unidense_pl.tasks.task import Classes, Strengths, Values
 
-Kind = Literal["classes", "values", "normals"]
+Kind = Literal["classes", "objects", "values", "normals"]
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,25 @@ class ClassEncoding:
         top = min(int(np.iinfo(self.dtype).max), 2**53)
         used = set(self.table.ravel().tolist())
         return next((value for value in range(top, top - 256, -1) if value not in used), top)
+
+
+@dataclass(frozen=True)
+class ObjectEncoding(ClassEncoding):
+    """Its classes are zones: first the background, then the cores of each class of objects, and last their rims."""
+
+    kind: str = "objects"
+
+    @property
+    def rim(self) -> int:
+        return len(self.codes) - 1
+
+    @property
+    def object_classes(self) -> list[str]:
+        return (self.names or [])[1:-1]
+
+    def describe(self) -> str:
+        named = f" of {len(self.object_classes)} classes ({', '.join(self.object_classes)})" if self.rim > 2 else ""
+        return f"objects{named}, which cover {1 - self.shares[0]:.2%}"
 
 
 @dataclass(frozen=True)
@@ -179,7 +198,9 @@ class NormalEncoding(ValueEncoding):
 
 
 Encoding = ClassEncoding | ValueEncoding
-ENCODINGS: dict[str, Any] = {kind.kind: kind for kind in (ClassEncoding, ValueEncoding, SoftEncoding, NormalEncoding)}
+ENCODINGS: dict[str, Any] = {
+    kind.kind: kind for kind in (ClassEncoding, ObjectEncoding, ValueEncoding, SoftEncoding, NormalEncoding)
+}
 KINDS = get_args(Kind)  # those that a user names
 
 

@@ -8,12 +8,15 @@ from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, SoftEncoding, ValueEncoding, show
 from unidense_pl.labels.label import Label, palette_table
 from unidense_pl.labels.mask_classes import Code, distinct, known_pixels, take_census
+from unidense_pl.labels.objects import evidence_of_objects
 from unidense_pl.labels.rasters.raster import Array
 from unidense_pl.labels.soft import fades_out, is_graded, is_mostly_nothing
 from unidense_pl.labels.storage import Form
+from unidense_pl.labels.zoning import Zoning
 
 MAX_CLASSES = 256
 SURELY_CLASSES = 32  # up to this many different whole values are taken for classes without asking
+MOST_EXAMINED = 30  # labels, for signs of objects
 LEAST_COVERED = 0.6  # the share of a set's labelled pixels that its classes must account for
 # The shares of unit vectors at which labels are taken for normals, and under which `--kind normals` is refused.
 SURELY_NORMALS = 0.95
@@ -53,10 +56,18 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
             "no pixel has a label once the ignored values are left out. Check --ignore and the label files."
         )
     drawn = labels[0].names is not None
-    if drawn and kind not in (None, "classes"):
-        raise UserError(f"{labels[0].name} holds polygons, which are classes and not {kind}. Leave out --kind.")
+    if drawn and kind not in (None, "classes", "objects"):
+        raise UserError(
+            f"{labels[0].name} holds polygons, which are classes or objects and not {kind}. Leave out --kind."
+        )
     if not kind:
-        kind = "classes" if drawn else _guess_kind(labels, maps, values, form)
+        kind = "classes" if drawn else _guess_kind(labels, maps, values, form, ignore)
+    if kind == "objects":
+        if not _can_be_classes(maps):
+            raise UserError("objects' ids must be whole numbers or 8-bit colours. For these, pass --kind values.")
+        if wary and not drawn and form.channels == 1:
+            _refuse_marker(_class_marker(np.unique(values).tolist()), ignore)
+        return Zoning.of(labels, form, ignore).encoding(labels)
 
     keyed = [label.name for label in labels if label.keyed]
     if keyed and kind != "classes":
@@ -68,7 +79,7 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
     encoding: Encoding
     if kind == "classes":
         encoding = _classes(labels, maps, ignore, form)
-        marker = None if drawn else _class_marker(encoding)
+        marker = None if drawn else _class_marker([code[0] for code in encoding.codes if len(code) == 1])
         if wary and encoding.codes == [[0], [1], [255]]:
             _check_one_foreground(labels, maps, ignore)
     elif kind == "normals":
@@ -89,13 +100,18 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
         marker = _value_marker(values)
         if marker == 0 and isinstance(encoding, SoftEncoding) and fades_out(maps):
             marker = None
-    if wary and marker is not None:
+    if wary:
+        _refuse_marker(marker, ignore)
+    return encoding
+
+
+def _refuse_marker(marker: float | None, ignore: list[Code]) -> None:
+    if marker is not None:
         word = show([marker])
         raise UserError(
             f"the value {word} stands apart from the other labels, as a marker for holes would. "
             f"Pass {ignoring(ignore, word)} if it means 'unlabelled', or {ignoring(ignore, 'none')} if it is data."
         )
-    return encoding
 
 
 def ignoring(ignored: Sequence[Code], word: str) -> str:
@@ -117,8 +133,10 @@ def _holds_whole_numbers(pixels: Array) -> bool:
     return not fractions.any()
 
 
-def _guess_kind(labels: list[Label], maps: list[Array], values: Array, form: Form) -> str:
+def _guess_kind(labels: list[Label], maps: list[Array], values: Array, form: Form, ignore: list[Code]) -> str:
     count = len(distinct(values[None])[0]) if _can_be_classes(maps) else None
+    if count is not None and form.channels == 1 and _name_objects(maps, count, form, ignore):
+        return "objects"
     exact_grey = form.channels == 1 and form.palette is None and not any(label.lossy for label in labels)
     could_be_soft = exact_grey and count is not None and count > 3 and values.min() == 0
     if could_be_soft and is_mostly_nothing(values) and is_graded(maps, float(values.max())):
@@ -131,6 +149,19 @@ def _guess_kind(labels: list[Label], maps: list[Array], values: Array, form: For
     if count is None or (count > MAX_CLASSES and values.dtype != np.uint8):
         return "values"
     raise UserError(f"the labels hold {count} different values. Say what they are: --kind classes or --kind values.")
+
+
+def _name_objects(maps: list[Array], count: int, form: Form, ignore: list[Code]) -> bool:
+    """Whether each of the `count` values is one object. A few that every mask has are more likely classes."""
+    masks = [np.where(known_pixels(pixels, ignore), pixels[..., 0], 0) for pixels in maps[:MOST_EXAMINED]]
+    evidence = evidence_of_objects(masks)
+    many = count > SURELY_CLASSES
+    if evidence.separate and many and not evidence.counted and form.palette is None:
+        raise UserError(
+            f"the labels hold {count} different values, most in one piece. Say what they are: --kind objects, "
+            "--kind classes or --kind values."
+        )
+    return evidence.separate and evidence.counted and (many or evidence.uneven)
 
 
 def _dtype(values: Array) -> str:
@@ -206,9 +237,8 @@ def _check_one_foreground(labels: list[Label], maps: list[Array], ignore: list[C
         )
 
 
-def _class_marker(encoding: ClassEncoding) -> float | None:
+def _class_marker(ids: Sequence[float]) -> float | None:
     """The only negative id, or a last id of 255 or 65535 that stands apart from the rest."""
-    ids = [code[0] for code in encoding.codes if len(code) == 1]
     if len(ids) < 3:
         return None
     if ids[0] < 0 <= ids[1]:

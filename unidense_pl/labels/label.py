@@ -7,7 +7,7 @@ import numpy as np
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.rasters.formats import open_raster
-from unidense_pl.labels.rasters.raster import Array, Picture, Place, Raster, too_large
+from unidense_pl.labels.rasters.raster import Array, Picture, Place, Raster, Window, too_large
 
 FAINTEST_PAINT = 48  # of 255; anything fainter is the fringe of a brush
 NOTABLE_SHARE = 1e-3  # of a label's pixels
@@ -24,6 +24,12 @@ class Label(NamedTuple):
     nodata: float | None = None  # as its file declares it
     place: Place | None = None
     paged: bool = False
+    objects: Array | None = None  # [height, width]: an id for each object or drawn shape, or 0
+
+    def within(self, window: Window) -> "Label":
+        """A copy of that window."""
+        objects = None if self.objects is None else self.objects[window].copy()
+        return self._replace(pixels=self.pixels[window].copy(), objects=objects)
 
 
 def palette_table(palette: Sequence[int] | None) -> Array:

@@ -1,6 +1,7 @@
 """Finding a user's images and labels in a folder, whatever the usual layout."""
 
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,7 @@ from unidense_pl.labels.annotations import formats
 from unidense_pl.labels.annotations.coco import CocoDrawing
 from unidense_pl.labels.annotations.drawing import Drawing, counted
 from unidense_pl.labels.annotations.geojson import GeoDrawing
+from unidense_pl.labels.annotations.mask_folder import read_mask_folders
 from unidense_pl.labels.annotations.yolo import YoloDrawing
 from unidense_pl.labels.listing import base_of, files_at, list_files, overview, subfolders
 from unidense_pl.labels.matching import Pairs, pair_by_inference, pair_by_name, pair_in_one_folder
@@ -23,11 +25,13 @@ LABEL_FOLDERS = "labels", "masks", "annotations"
 Pictures = str | Path | Sequence[Picture] | None  # a folder or pattern, or a list
 
 
-def gather_pairs(folder: str | Path | None, images: Pictures, labels: Pictures, empty: bool = False) -> Pairs:
-    """Lists pair by position, and folders by name."""
+def gather_pairs(
+    folder: str | Path | None, images: Pictures, labels: Pictures, empty: bool = False, objects: bool = False
+) -> Pairs:
+    """Lists pair by position, and folders by name. For `objects`, an image's label may be a folder of masks."""
     if isinstance(images, str | Path | None) and isinstance(labels, str | Path | None):
         paths = (None if path is None else Path(path).expanduser() for path in (images, labels))
-        return settle_blanks(find_pairs(Path(folder or ".").expanduser(), *paths), empty)
+        return settle_blanks(find_pairs(Path(folder or ".").expanduser(), *paths, objects=objects), empty)
     if isinstance(images, str | Path | None) or isinstance(labels, str | Path | None):
         raise UserError("give images and labels both as folders or both as lists.")
     if len(images) != len(labels) or not len(images):
@@ -58,7 +62,9 @@ def settle_blanks(pairs: Pairs, empty: bool) -> Pairs:
     return pairs._replace(images=list(drawn), labels=list(drawn.values()), blank=blanks)
 
 
-def find_pairs(support: Path, images: Path | None = None, labels: Path | None = None) -> Pairs:
+def find_pairs(
+    support: Path, images: Path | None = None, labels: Path | None = None, *, objects: bool = False
+) -> Pairs:
     images = images or _image_place(support)
     image_files = files_at(images)
     if not image_files:
@@ -66,6 +72,9 @@ def find_pairs(support: Path, images: Path | None = None, labels: Path | None = 
         found = overview(images if images.exists() else support) if support != Path() or images.exists() else ""
         raise UserError(f"{images} {absent}. Put images/ and labels/ in {support}, or pass --images.{found}")
     names = {file: file.relative_to(base_of(images)) for file in image_files}
+    places = [labels] if labels else [support / name for name in LABEL_FOLDERS]
+    if objects and (pairs := _pair_with_mask_folders(names, places)):
+        return pairs
     if labels is not None:
         pairs = _pair_with(names, images, labels)
     else:
@@ -77,6 +86,22 @@ def find_pairs(support: Path, images: Path | None = None, labels: Path | None = 
             f"images/a.jpg and labels/a.png, or pass --labels.{overview(*([images, labels] if labels else [support]))}"
         )
     return pairs
+
+
+def _pair_with_mask_folders(names: Names, places: list[Path]) -> Pairs | None:
+    """`labels/a/` for `images/a.png`; or `a/masks/` beside an `a/images/` that holds one image."""
+    neighbours = Counter(image.parent for image in names)
+    folders = {}
+    for image, name in names.items():
+        choices = [place / name.with_suffix("") for place in places]
+        if neighbours[image.parent] == 1 and len(name.parts) > 2:
+            choices += [image.parent.with_name(folder) for folder in LABEL_FOLDERS]
+        if found := next(filter(Path.is_dir, choices), None):
+            folders[image] = found
+    if not any(len(list_files(folder)) > 1 for folder in folders.values()):
+        return None
+    drawings, remarks = read_mask_folders(folders)
+    return Pairs(list(folders), drawings, [image for image in names if image not in folders], remarks)
 
 
 def _has_labels(folder: Path) -> bool:

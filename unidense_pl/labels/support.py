@@ -13,17 +13,28 @@ from torch import Tensor
 
 from unidense_pl.labels.annotations.drawing import Drawing
 from unidense_pl.labels.bands import Bands
-from unidense_pl.labels.encodings import ClassEncoding, Encoding, show
+from unidense_pl.labels.duplicates import duplicate_groups, signature
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, ObjectEncoding, show
 from unidense_pl.labels.inference import ignoring
 from unidense_pl.labels.label import Label, read_label
 from unidense_pl.labels.mask_classes import Code, known_pixels
 from unidense_pl.labels.rasters.raster import Array, Picture, Piece, Size, nearest
 from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.storage import Form
+from unidense_pl.labels.zoning import Zoning
 
+GLANCE = 64, 64
 SPARSE = 0.9  # with a larger share of unlabelled pixels, the labels are clicks or scribbles
 
-LabelSource = Picture | Drawing | Label
+
+class Zoned(NamedTuple):
+    """A label of objects, which is read as zones."""
+
+    source: Picture | Drawing
+    zoning: Zoning
+
+
+LabelSource = Picture | Drawing | Label | Zoned
 
 
 class Layout(NamedTuple):
@@ -71,6 +82,14 @@ class Support:
         """A whole label, in the user's own numbers."""
         return self.form.conform(load_label(self.labels[index]))
 
+    def truth(self, index: int) -> Array:
+        """The same as a scorer takes it: for objects, with their ids before their zones."""
+        if not isinstance(self.encoding, ObjectEncoding):
+            return self.stored(index)
+        label = load_label(self.labels[index])
+        assert label.objects is not None
+        return np.dstack([label.objects.astype(np.float32), label.pixels])
+
     def scene(self, index: int) -> Scene:
         return Scene.open(self.images[index], self.bands, checked=False)
 
@@ -99,6 +118,19 @@ class Support:
         return F.pad(label, (0, size[1] - filled[1], 0, size[0] - filled[0]), value=math.nan)
 
     @cached_property
+    def groups(self) -> list[int]:
+        """A number for each image, which near-duplicates share, in the order in which they first come."""
+        pictures = (self.scene(index).thinned().tensor(GLANCE)[0].permute(1, 2, 0) for index in range(len(self)))
+        found = duplicate_groups(np.stack([signature(picture.numpy()) for picture in pictures])).tolist()
+        order = {group: place for place, group in enumerate(dict.fromkeys(found))}
+        return [order[group] for group in found]
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether one can be held out. If all images are near-duplicates, single ones have to do."""
+        return max(self.groups) > 0
+
+    @cached_property
     def thickness(self) -> float:
         """How thick the labels' thinner structures are, as a share of the image's side: twice area over outline."""
         count = self.encoding.task.channels
@@ -125,6 +157,8 @@ class Support:
 def load_label(source: LabelSource) -> Label:
     if isinstance(source, Label):
         return source
+    if isinstance(source, Zoned):
+        return source.zoning(load_label(source.source))
     if isinstance(source, Piece) and isinstance(source.whole, Drawing):
         return source.whole.draw_within(source.window)
     return source.draw() if isinstance(source, Drawing) else read_label(source)

@@ -10,7 +10,7 @@ import numpy as np
 from unidense_pl.errors import UserError
 from unidense_pl.labels.annotations.drawing import Drawing
 from unidense_pl.labels.bands import DARKER, Bands
-from unidense_pl.labels.encodings import show
+from unidense_pl.labels.encodings import ObjectEncoding, show
 from unidense_pl.labels.images import Exposure, exposure, open_image
 from unidense_pl.labels.inference import MAX_CLASSES, NO_MARKER, ignoring, understand
 from unidense_pl.labels.label import Label
@@ -19,7 +19,8 @@ from unidense_pl.labels.matching import Pairs
 from unidense_pl.labels.rasters.formats import open_raster
 from unidense_pl.labels.rasters.raster import MAX_BYTES, Picture, Piece, Raster, Size, is_a_stack, name_of
 from unidense_pl.labels.storage import Form
-from unidense_pl.labels.support import LabelSource, Layout, Support, load_label
+from unidense_pl.labels.support import LabelSource, Layout, Support, Zoned, load_label
+from unidense_pl.labels.zoning import Zoning
 
 SAMPLE_PIXELS = 2**20  # of one label
 ALL_SAMPLE_PIXELS = 2**25
@@ -53,11 +54,18 @@ def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None, band
     declared, remark = _declared_nodata(samples, form, ignored) if wary else ([], "")
     ignored += declared
     encoding = understand(samples, form, kind, ignored, wary)
+    sources: Sequence[LabelSource] = labels
+    if isinstance(encoding, ObjectEncoding):
+        zoning = Zoning.of(samples, form, ignored)
+        sources = [Zoned(source, zoning) for source in labels]
+        samples = list(map(zoning, samples))
+        remark = f" Ignoring {', '.join(map(show, ignored))}.{remark}" if ignored else remark
+        form, ignored = Form(1), []
     thinned = [form.conform(sample)[::3, ::3] for sample in samples]
     asked = wary and encoding.kind in ("values", "soft") and (0,) * form.channels not in ignored
     return Support(
         images,
-        labels,
+        sources,
         form,
         encoding,
         ignore,
@@ -78,7 +86,7 @@ def typical_size(sizes: Sequence[Sequence[float]]) -> Size:
     return max(1, round(side / stretch)), max(1, round(side * stretch))
 
 
-def _whole_or_in_pieces(pairs: Pairs) -> Iterator[tuple[Picture, LabelSource, Raster, int]]:
+def _whole_or_in_pieces(pairs: Pairs) -> Iterator[tuple[Picture, Picture | Drawing, Raster, int]]:
     """Each image or piece with its label and its pixels, and the number of pieces that its scene has."""
     for image, label in zip(pairs.images, pairs.labels, strict=True):
         raster = open_image(image)
@@ -170,4 +178,5 @@ def _sample(label: Label, most: int) -> Label:
             for row, column in firsts:
                 rows[row : row + 2 * RUN] = True
                 columns[max(0, column - RUN) : column + 2 * RUN] = True
-    return label._replace(pixels=pixels[rows][:, columns])
+    objects = None if label.objects is None else label.objects[rows][:, columns]
+    return label._replace(pixels=pixels[rows][:, columns], objects=objects)

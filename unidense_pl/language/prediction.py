@@ -24,6 +24,7 @@ from unidense_pl.language.sets import Captions, Classified, Questions, Segments
 from unidense_pl.predictor.folder_prediction import readable
 from unidense_pl.predictor.interface import DensePredictor
 from unidense_pl.predictor.previews import class_colours
+from unidense_pl.predictor.trust import Observation
 
 BATCH = 8
 
@@ -69,8 +70,8 @@ class Segmenter(DensePredictor):
     def identity(self) -> str:
         return f"{self.header['sha256'][:12]}{zlib.crc32(self.legend().encode()):08x}"
 
-    def network_for(self, share: tuple[float, float]) -> tuple[Size, Callable[[Tensor], Tensor]]:
-        return (self.header["size"], self.header["size"]), self.output
+    def network_for(self, share: tuple[float, float]) -> tuple[Size, Callable[[Tensor], Observation]]:
+        return (self.header["size"], self.header["size"]), lambda image: Observation(self.output(image))
 
     def open(self, image: Picture | Scene) -> Scene:
         return image if isinstance(image, Scene) else Scene.rgb(image)

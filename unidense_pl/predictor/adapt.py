@@ -6,7 +6,7 @@ from pathlib import Path
 
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import Device, chosen_device
-from unidense_pl.labels.encodings import KINDS, ClassEncoding, Kind
+from unidense_pl.labels.encodings import KINDS, ClassEncoding, Kind, ObjectEncoding
 from unidense_pl.labels.inference import Ignore, parse_ignore
 from unidense_pl.labels.pairs import Pictures, gather_pairs
 from unidense_pl.labels.support import Support
@@ -16,6 +16,7 @@ from unidense_pl.predictor.fitting import fit
 from unidense_pl.predictor.plan import make_plan
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.scores import Scores
+from unidense_pl.predictor.scoring import scorer
 from unidense_pl.predictor.support_tiles import in_views, learned_scale
 
 MAX_SHOTS = 1000
@@ -72,7 +73,7 @@ def adapt(
     if checkpoint is not None and backbone is not None:
         raise UserError("a checkpoint brings its own backbone. Give one of the two.")
     target = chosen_device(device)
-    pairs = gather_pairs(support, images, labels, empty)
+    pairs = gather_pairs(support, images, labels, empty, objects=kind == "objects")
     for line in pairs.report():
         say(line)
     least_shots = 2 if validate else 1
@@ -86,6 +87,9 @@ def adapt(
             "Check the files and --ignore."
         )
 
+    if isinstance(examples.encoding, ObjectEncoding) and examples.encoding.shares[0] == 1:
+        raise UserError("the labels hold no object. Check the files and --ignore.")
+
     scale = learned_scale(examples, tile)
     if tile != 0:
         examples, remark = in_views(examples, scale)
@@ -96,26 +100,33 @@ def adapt(
     flip = flip and examples.encoding.flippable
     plan = make_plan(base, examples, flip, size)
     learn = partial(fit, base=base, plan=plan, scale=scale, flip=flip, seed=seed, report=report)
-    predictor = learn(examples)
+    predictor, checked = learn(examples)
+    predictor.estimate = checked.estimate
+    for line in checked.lines():
+        say(line)
     if validate:
-        predictor.validation = _validate(examples, learn)
+        predictor.validation = _validate(examples, lambda part: learn(part)[0])
+        if not examples.has_groups:
+            say("All images are nearly the same, so the next scores hold only for more of that scene.")
         say(f"Estimated on support images that were held out in turn:\n{predictor.validation}")
     return predictor
 
 
 def _validate(support: Support, learn: Callable[[Support], Predictor]) -> Scores:
-    """Learn all over again without each third of the images; with many images, without one third only."""
-    from unidense_pl.predictor.scoring import scorer  # torchmetrics is slow to import
+    """Learn all over again without each third of the images; with many images, without one third only.
 
+    Near-duplicates are held out together.
+    """
     tally = scorer(support.encoding, support)
     everything = range(len(support))
-    folds = 1 if len(support) >= MANY_SHOTS else min(VALIDATION_FOLDS, len(support))
-    for fold in range(folds):
-        held = everything[fold::VALIDATION_FOLDS]
+    groups = support.groups if support.has_groups else everything
+    distinct = max(groups) + 1
+    for fold in range(1 if distinct >= MANY_SHOTS else min(VALIDATION_FOLDS, distinct)):
+        held = [index for index in everything if groups[index] % VALIDATION_FOLDS == fold]
         predictor = learn(support.take([index for index in everything if index not in held]))
         for index in held:
             scene = support.scene(index)
             prediction = predictor.in_views(scene, scene.view or scene.size)
-            stored = support.stored(index)
-            tally.add(prediction.decided((stored.shape[0], stored.shape[1])), stored, scene.holes())
+            truth = support.truth(index)
+            tally.add(prediction.decided((truth.shape[0], truth.shape[1])), truth, scene.holes())
     return tally.scores()

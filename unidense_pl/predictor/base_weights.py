@@ -60,8 +60,12 @@ class Base:
     def chosen(cls, checkpoint: str | Path | None, backbone: str | None, encoding: Encoding) -> "Base":
         if checkpoint is not None:
             return cls._from_checkpoint(checkpoint)
+        return cls.plain(backbone, _depths(encoding))
+
+    @classmethod
+    def plain(cls, backbone: str | None, depths: Sequence[int] = CLASS_DEPTHS) -> "Base":
         # Before stage 1 an expert's copies would be identical, and routers would have nothing to choose between.
-        vit = ViTBackbone(_anchored(backbone or DINOV2_SMALL), _depths(encoding))
+        vit = ViTBackbone(_anchored(backbone or DINOV2_SMALL), depths)
         return cls._pretrained(UniDense(vit, BareHead(vit)))
 
     @classmethod

@@ -10,7 +10,7 @@ from PIL import Image
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.bands import Bands
-from unidense_pl.labels.encodings import ClassEncoding, SoftEncoding, show
+from unidense_pl.labels.encodings import ClassEncoding, ObjectEncoding, SoftEncoding, show
 from unidense_pl.labels.mask_classes import Code
 from unidense_pl.labels.matching import Pairs
 from unidense_pl.labels.rasters.raster import Array, Piece, nearest
@@ -53,7 +53,7 @@ def evaluate(
     tally = scorer(predictor.encoding, labelled)
 
     def read(index: int) -> tuple[Prediction, Array]:
-        return predictor.begin(labelled.images[index], scale), labelled.stored(index)
+        return predictor.begin(labelled.images[index], scale), labelled.truth(index)
 
     remarks = Remarks()
     cases: list[Case] = []  # the best and the worst so far, in order
@@ -102,11 +102,14 @@ def _write_page(path: Path, predictor: DensePredictor, tally: Scorer, cases: lis
         }
         for case, error in zip(cases, errors, strict=True)
     ]
+    objects = isinstance(encoding, ObjectEncoding)
+    colours = class_colours(encoding).tolist() if isinstance(encoding, ClassEncoding) and not objects else []
     PAGE.write(
         path,
         scores=tally.scores(),
         measure=tally.measure,
-        colours=[show(c) for c in class_colours(encoding).tolist()] if isinstance(encoding, ClassEncoding) else [],
+        objects=objects,
+        colours=[show(colour) for colour in colours],
         red=None if classes else figure(red),
         sections={"Worst": rows[len(rows) // 2 :][::-1], "Best": rows[: len(rows) // 2]},
     )

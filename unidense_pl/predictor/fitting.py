@@ -19,17 +19,19 @@ from unidense_pl.models.readout import Features
 from unidense_pl.parallel import background_map
 from unidense_pl.predictor.band_mixer import BandMixer
 from unidense_pl.predictor.base_weights import Base
+from unidense_pl.predictor.familiarity import Familiarity
 from unidense_pl.predictor.multiscale import Plan, Viewer
 from unidense_pl.predictor.plan import sized
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.refiner_training import train_refiner
 from unidense_pl.predictor.resemblance import support_centroids
 from unidense_pl.predictor.scale import Scale
+from unidense_pl.predictor.self_check import SelfCheck, check
 from unidense_pl.progress import progress
 
 RIDGE_FOLDS = 5
 # The ridge penalty is this over the number of images. Choosing it by cross-validation on ten images is too noisy.
-PENALTIES = {"classes": 0.4, "soft": 0.4, "values": 2.5, "normals": 2.5}
+PENALTIES = {"classes": 0.4, "objects": 0.4, "soft": 0.4, "values": 2.5, "normals": 2.5}
 # The features of some images are kept for the refiner, within both of these limits.
 KEPT_BYTES = 2**30
 KEPT_IMAGES = 64
@@ -42,7 +44,7 @@ MIRROR_LOSS = 0.5  # a mirror is wrong if it costs this share of what the readou
 @torch.no_grad()
 def fit(
     support: Support, base: Base, plan: Plan, scale: Scale, flip: bool, seed: int, report: Callable[[str], None] | None
-) -> Predictor:
+) -> tuple[Predictor, SelfCheck]:
     device = base.device
     verbose = report is not None
     mixer = None
@@ -55,20 +57,25 @@ def fit(
             with seeded_weights(seed):
                 model.readout = mixer.to(device).widened(model.readout)
         viewer = Viewer(model, plan, mixer=mixer).eval()
-        held_out = _solve_readout(viewer, support, verbose)
+        held_out, familiarity = _solve_readout(viewer, support, seed, verbose)
         if viewer.plan != plan:
             flip = False
             if report:
                 report("A mirror would change these values, as it does a direction, so none is used.")
         viewer.refiner = train_refiner(support, held_out, viewer.plan, flip, seed, verbose)
         centroids = support_centroids(viewer, support, seed)
-    return Predictor(viewer, base.identity, support.encoding, support.bands, support.ignore, scale, centroids)
+        checked = check(viewer, support, held_out)
+    about_files = support.encoding, support.bands, support.ignore, scale
+    return Predictor(viewer, base.identity, *about_files, centroids, familiarity, checked.sharpness), checked
 
 
-def _solve_readout(viewer: Viewer, support: Support, verbose: bool) -> dict[int, Tensor]:
+def _solve_readout(
+    viewer: Viewer, support: Support, seed: int, verbose: bool
+) -> tuple[dict[int, Tensor], Familiarity | None]:
     """Sets the viewer's readout, and drops its mirrored looks if the labels contradict them.
 
-    Returns, for some images by their index, the maps of a readout that has not seen them.
+    Returns, for some images by their index, the maps of a readout that has not seen them or their near-duplicates;
+    and what is familiar to the task.
     """
     device = viewer.model.readout.fine.weight.device
     plan = viewer.plan
@@ -80,9 +87,10 @@ def _solve_readout(viewer: Viewer, support: Support, verbose: bool) -> dict[int,
     kept: dict[int, tuple[int, list[Features]]] = {}  # some images' folds and features, by their index
     for index, (image, label) in enumerate(progress(pairs, "looking", len(support), disable=not verbose)):
         seen = viewer.look(image.to(device))
-        fold = ridge.add(list(compress(seen, upright)), label.to(device))
+        group = support.groups[index] if support.has_groups else index
+        fold = ridge.add(list(compress(seen, upright)), label.to(device), group)
         if any(flipped):
-            mirrored.add(list(compress(seen, flipped)), label.to(device))
+            mirrored.add(list(compress(seen, flipped)), label.to(device), group)
         next_to_keep = len(kept) * _spacing(seen, len(support))
         if fold is not None and index >= next_to_keep:
             kept[index] = fold, [features.map(torch.Tensor.bfloat16) for features in seen]
@@ -96,7 +104,8 @@ def _solve_readout(viewer: Viewer, support: Support, verbose: bool) -> dict[int,
     elif any(flipped):
         ridge.absorb(mirrored)
     viewer.model.readout, readouts = ridge.solve(penalty)
-    return {index: viewer.read(readouts[fold], seen) for index, (fold, seen) in kept.items()}
+    held_out = {index: viewer.read(readouts[fold], seen) for index, (fold, seen) in kept.items()}
+    return held_out, Familiarity.of({index: seen for index, (_, seen) in kept.items()}, support.groups, seed)
 
 
 def _mirror_is_wrong(upright: Ridge, mirrored: Ridge, penalty: float) -> bool:

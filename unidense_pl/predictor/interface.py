@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.encodings import ClassEncoding, Encoding
+from unidense_pl.labels.encodings import Encoding
 from unidense_pl.labels.rasters.raster import Array, Picture, Size
 from unidense_pl.labels.scene import Scene
 from unidense_pl.predictor.prediction import Prediction
+from unidense_pl.predictor.trust import Observation
 
 Report = Callable[[str], None] | None
 Zoom = float | str | None  # as `--scale` takes it
@@ -37,7 +38,7 @@ class DensePredictor(ABC):
         return self._reported(image, scale, report).all_probabilities()
 
     def check_has_classes(self) -> None:
-        if not isinstance(self.encoding, ClassEncoding):
+        if self.encoding.kind != "classes":
             raise UserError(f"this task predicts {self.encoding.describe()}, and only classes have probabilities.")
 
     def begin(self, image: Picture | Scene, scale: Zoom = None) -> Prediction:
@@ -70,7 +71,7 @@ class DensePredictor(ABC):
         return scene.size, None
 
     @abstractmethod
-    def network_for(self, share: tuple[float, float]) -> tuple[Size, Callable[[Tensor], Tensor]]:
+    def network_for(self, share: tuple[float, float]) -> tuple[Size, Callable[[Tensor], Observation]]:
         """For an image that fills these shares of a view: its input size, and a function to logits or values."""
 
     @cached_property

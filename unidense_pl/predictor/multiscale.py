@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.models.backbone import resize
+from unidense_pl.models.meta import three_channels
 from unidense_pl.models.network import TaskModel
 from unidense_pl.models.readout import Features, Readout
 from unidense_pl.predictor.band_mixer import BandMixer
@@ -69,7 +70,7 @@ def shrink(image: Tensor, size: Size) -> Tensor:
 
 
 class Viewer(nn.Module):
-    """Takes one image in [0, 1], of the plan's size, and gives logits or values. Without a mixer it takes RGB."""
+    """Takes one image in [0, 1], of the plan's size, and gives logits or values. Its mixer makes RGB of other bands."""
 
     def __init__(
         self, model: TaskModel, plan: Plan, refiner: Refiner | None = None, mixer: BandMixer | None = None
@@ -81,7 +82,9 @@ class Viewer(nn.Module):
         self.mixer = mixer
 
     def forward(self, image: Tensor) -> Tensor:
-        maps = self.read(self.model.readout, self.look(image))
+        return self.refined(image, self.read(self.model.readout, self.look(image)))
+
+    def refined(self, image: Tensor, maps: Tensor) -> Tensor:
         if self.refiner is None or self.plan.grid is None:
             return maps
         rows, columns = self.plan.grid
@@ -93,12 +96,21 @@ class Viewer(nn.Module):
 
     def read(self, readout: Readout, seen: list[Features]) -> Tensor:
         """The mean of the looks' outputs."""
-        outputs = (resize(readout(features), self.plan.coarse) for features in seen)
-        return reduce(torch.add, outputs) / len(seen)
+        return self.mean(self.outputs(readout, seen))
+
+    def outputs(self, readout: Readout, seen: list[Features]) -> list[Tensor]:
+        return [resize(readout(features), self.plan.coarse) for features in seen]
+
+    @staticmethod
+    def mean(outputs: list[Tensor]) -> Tensor:
+        return reduce(torch.add, outputs) / len(outputs)
 
     def colours(self, image: Tensor) -> list[Tensor]:
         """The RGB pictures that the backbone gets."""
-        return [image] if self.mixer is None else self.mixer(image)
+        if self.mixer is not None:
+            return self.mixer(image)
+        bands = image.shape[1]
+        return [image if bands == 3 else three_channels(image)]
 
     def _look(self, image: Tensor, look: Look) -> Features:
         seen = [self._features(picture, look) for picture in self.colours(image)]

@@ -9,31 +9,47 @@ from unidense_pl.errors import UserError
 from unidense_pl.labels.listing import list_files, list_images, other_files
 from unidense_pl.labels.rasters.formats import open_raster
 from unidense_pl.predictor.interface import Remarks
+from unidense_pl.predictor.ledger import Ledger
 from unidense_pl.predictor.output_files import is_unchanged, needs_geotiff, read_mark
 
 PREVIEWS = "previews"
 PROBABILITIES = "probabilities"
+CUTOUTS = "cutouts"
+POLYGONS = "polygons"
 EARLIER = "earlier"
 SUFFIXES = ".png", ".tif"
+
+
+class Extras(NamedTuple):
+    """What is written beside labels, previews and tables."""
+
+    probabilities: bool = False
+    polygons: bool = False
+    cutout: bool = False
 
 
 class Targets(NamedTuple):
     labels: dict[str, Path]  # for each suffix, of which an image gets one
     preview: Path
     probabilities: Path
+    cutout: Path
+    polygons: dict[str, Path]
 
     def files(self) -> list[Path]:
-        return [*self.labels.values(), self.preview, self.probabilities]
+        """Those that carry a mark."""
+        return [*self.labels.values(), self.preview, self.probabilities, self.cutout]
 
 
 class OutputFolder:
     """Everything that can be is checked before the first file is written. `suffix` is that of an ordinary image."""
 
-    def __init__(self, images: Path, out: Path, task: str, suffix: str, probabilities: bool) -> None:
+    def __init__(self, images: Path, out: Path, task: str, suffix: str, extras: Extras) -> None:
         self.out = out
         self.task = task
+        self.extras = extras
         self.remarks = Remarks()
-        root = images if images.is_dir() else images.parent
+        self.ledger = Ledger(out, task)
+        self.root = root = images if images.is_dir() else images.parent
         if images.is_dir() and out.resolve() == root.resolve():
             raise UserError(f"predictions would mix with the images in {root}. Choose another folder for --out.")
         sources, others = list_images(images)
@@ -44,8 +60,18 @@ class OutputFolder:
         self.inputs = {source.resolve() for source in sources}
         self._check_rivals()
         for source, targets in self.targets.items():
-            self._check_replaceable(source, targets, suffix, probabilities)
+            self._check_replaceable(source, targets, suffix)
         self._check_other_tasks()
+
+    def name_of(self, source: Path) -> str:
+        return source.relative_to(self.root).as_posix()
+
+    def has_prediction(self, name: str) -> bool:
+        return any(path.exists() for path in self._targets(Path(name)).labels.values())
+
+    def check_free(self, path: Path) -> None:
+        if self._is_foreign(path):
+            raise UserError(f"{path} exists and is not an earlier prediction. Choose another folder for --out.")
 
     def check_untouched(self, source: Path) -> None:
         """That nobody has corrected this image's earlier prediction."""
@@ -67,12 +93,21 @@ class OutputFolder:
                 self.remarks.note(f"from an earlier release, so moved to {self.out / EARLIER}", path)
 
     def remove_outdated(self, source: Path, written: list[Path], unchanged: bool) -> None:
-        """The image's other files. Its probabilities stay if the same task has given it the same labels again."""
+        """The image's other files. They stay if the same task has given it the same labels again."""
         for path in self._earlier(self.targets[source].files()):
             mark = None if path in written else read_mark(path)
             if mark and not (unchanged and mark.task == self.task):
                 path.unlink()
                 self.remarks.note("removed, being of an earlier prediction", path)
+        for path in self.targets[source].polygons.values():
+            if not unchanged and path not in written:
+                self.remove_own(path)
+
+    def remove_own(self, path: Path) -> None:
+        """A text file of an earlier prediction, unless someone has changed it."""
+        if path.exists() and not self.ledger.is_users(path):
+            path.unlink()
+            self.remarks.note("removed, being of an earlier prediction", path)
 
     def _earlier(self, paths: Iterable[Path]) -> list[Path]:
         return [path for path in paths if os.path.lexists(path) and path.resolve() not in self.inputs]
@@ -81,7 +116,7 @@ class OutputFolder:
         """Unless predictions are all that there is, as when one task's results go into another."""
         predictions = {source for source in sources if read_mark(source)}
         if len(predictions) == len(sources):
-            extras = PREVIEWS, PROBABILITIES, EARLIER
+            extras = PREVIEWS, PROBABILITIES, CUTOUTS, EARLIER
             predictions = {
                 source
                 for source in sources
@@ -94,7 +129,10 @@ class OutputFolder:
     def _targets(self, name: Path) -> Targets:
         labels = {suffix: self.out / name.with_suffix(suffix) for suffix in SUFFIXES}
         preview = self.out / PREVIEWS / name.with_suffix(".png")
-        return Targets(labels, preview, self.out / PROBABILITIES / name.with_suffix(".tif"))
+        probabilities = self.out / PROBABILITIES / name.with_suffix(".tif")
+        cutout = self.out / CUTOUTS / name.with_suffix(".png")
+        polygons = {suffix: self.out / POLYGONS / name.with_suffix(suffix) for suffix in (".json", ".geojson")}
+        return Targets(labels, preview, probabilities, cutout, polygons)
 
     def _check_rivals(self) -> None:
         owners: dict[str, Path] = {}
@@ -104,15 +142,17 @@ class OutputFolder:
                 if rival != source:
                     raise UserError(f"{rival} and {source} would both be predicted as {target}. Rename one.")
 
-    def _check_replaceable(self, source: Path, targets: Targets, suffix: str, probabilities: bool) -> None:
-        def is_foreign(path: Path) -> bool:
-            return os.path.lexists(path) and (path.resolve() in self.inputs or not read_mark(path))
+    def _check_replaceable(self, source: Path, targets: Targets, suffix: str) -> None:
+        if any(map(self._is_foreign, targets.labels.values())):
+            self.check_free(targets.labels[".tif" if needs_geotiff(open_raster(source)) else suffix])
+        self.check_free(targets.preview)
+        if self.extras.probabilities:
+            self.check_free(targets.probabilities)
+        if self.extras.cutout:
+            self.check_free(targets.cutout)
 
-        written = [targets.preview, targets.probabilities] if probabilities else [targets.preview]
-        if any(map(is_foreign, targets.labels.values())):
-            written.insert(0, targets.labels[".tif" if needs_geotiff(open_raster(source)) else suffix])
-        for path in filter(is_foreign, written):
-            raise UserError(f"{path} exists and is not an earlier prediction. Choose another folder for --out.")
+    def _is_foreign(self, path: Path) -> bool:
+        return os.path.lexists(path) and (path.resolve() in self.inputs or not read_mark(path))
 
     def _check_other_tasks(self) -> None:
         """Those of other images would stay, and pass for this task's."""

@@ -8,12 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unidense_pl.labels.encodings import ClassEncoding, Encoding
-from unidense_pl.labels.rasters.raster import Array, Size, Window
+from unidense_pl.errors import UserError
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, ObjectEncoding
+from unidense_pl.labels.objects import objects_of
+from unidense_pl.labels.rasters.raster import MAX_PIXELS, Array, Size, Window, nearest
 from unidense_pl.labels.scene import Scene
 from unidense_pl.predictor.tiling import Axis, blend
+from unidense_pl.predictor.trust import Observation, Trust
 
 WHOLE = slice(None), slice(None)
+RIM_LEAD = 0.5  # in logits
 
 
 class Prediction:
@@ -24,11 +28,17 @@ class Prediction:
         scene: Scene,
         view: Size,
         input_size: Size,
-        output: Callable[[Tensor], Tensor],
+        output: Callable[[Tensor], Observation],
         encoding: Encoding,
         device: torch.device,
     ) -> None:
+        if isinstance(encoding, ObjectEncoding) and scene.raster.is_large:
+            raise UserError(
+                f"{scene.raster.name} is over the limit of {MAX_PIXELS // 10**6} megapixels or 1 GiB for objects. "
+                "Cut it into parts."
+            )
         self.scene = scene
+        self.trust = Trust(isinstance(encoding, ClassEncoding))  # complete once all parts have been made
         self.view = view
         self.input_size = input_size
         self.output = output
@@ -53,14 +63,14 @@ class Prediction:
         return blend(down, across, output_of, self.encoding.task.channels, math.prod(self.input_size) // 4)
 
     def decide(self, maps: Tensor) -> Array:
-        """[rows, columns, channels] for a part: the classes' numbers, or values in their unit."""
-        if isinstance(self.encoding, ClassEncoding):
-            return _best_class(maps)[..., None].cpu().numpy()
-        values = self.encoding.units(maps.permute(1, 2, 0))
-        return values.cpu().numpy().astype(self.encoding.dtype, copy=False)
+        return decide(self.encoding, maps)
 
     def decided(self, size: Size | None = None) -> Array:
-        return _joined(size or self.scene.size, ((window, self.decide(maps)) for window, maps in self.parts(size)))
+        """Of the whole image, as a scorer takes it."""
+        decided = _joined(size or self.scene.size, ((window, self.decide(maps)) for window, maps in self.parts(size)))
+        if isinstance(self.encoding, ObjectEncoding) and (holes := self.holes(WHOLE)) is not None:
+            decided[nearest(holes, decided.shape)] = 0
+        return with_objects(self.encoding, decided)
 
     def labels(self, decided: Array, holes: Array | None) -> Array:
         """In the ids, colours or units of the task's own labels."""
@@ -72,6 +82,9 @@ class Prediction:
         return labels
 
     def all_labels(self) -> Array:
+        if isinstance(self.encoding, ObjectEncoding):
+            ids = self.decided()[..., 0]
+            return ids.astype(id_type(int(ids.max())))
         parts = ((window, self.labels(self.decide(maps), self.holes(window))) for window, maps in self.parts())
         labels = _joined(self.scene.size, parts)
         return labels[..., 0] if labels.shape[2] == 1 else labels
@@ -97,8 +110,31 @@ class Prediction:
         return self._decoded(tile.tensor(self.input_size))
 
     def _decoded(self, image: Tensor) -> Tensor:
-        output = self.output(image)
+        observation = self.output(image)
+        self.trust.add(observation)
+        output = observation.maps
         return output if isinstance(self.encoding, ClassEncoding) else self.encoding.task.decode(output)
+
+
+def decide(encoding: Encoding, maps: Tensor) -> Array:
+    """[rows, columns, channels] for a part: the classes' numbers, or values in their unit."""
+    if isinstance(encoding, ObjectEncoding):
+        return _best_zone(maps)[..., None].cpu().numpy()
+    if isinstance(encoding, ClassEncoding):
+        return _best_class(maps)[..., None].cpu().numpy()
+    values = encoding.units(maps.permute(1, 2, 0))
+    return values.cpu().numpy().astype(encoding.dtype, copy=False)
+
+
+def with_objects(encoding: Encoding, decided: Array) -> Array:
+    """Puts the ids before a whole image's zones. Other kinds stay as they are."""
+    if not isinstance(encoding, ObjectEncoding):
+        return decided
+    return np.dstack([objects_of(decided[..., 0], encoding.rim).ids, decided])
+
+
+def id_type(objects: int) -> str:
+    return "uint16" if objects < 2**16 else "int32"
 
 
 def probabilities_of(logits: Tensor, holes: Array | None) -> Array:
@@ -106,6 +142,13 @@ def probabilities_of(logits: Tensor, holes: Array | None) -> Array:
     if holes is not None:
         planes[:, holes] = np.nan
     return planes
+
+
+def _best_zone(logits: Tensor) -> Tensor:
+    """Cores and rim together must be likelier than the background. Where in doubt it is a rim, which parts objects."""
+    in_object = logits[1:].logsumexp(0) > logits[0]
+    zones = _best_class(torch.cat([logits[1:-1], logits[-1:] + RIM_LEAD]))
+    return (zones + 1) * in_object
 
 
 def _best_class(logits: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from unidense_pl.labels.scene import Scene
 from unidense_pl.models.network import TaskModel
 from unidense_pl.predictor.band_mixer import BandMixer
 from unidense_pl.predictor.base_weights import Base
+from unidense_pl.predictor.familiarity import Familiarity
 from unidense_pl.predictor.interface import DensePredictor, Zoom
 from unidense_pl.predictor.multiscale import Plan, Viewer
 from unidense_pl.predictor.refiner import Refiner
@@ -34,8 +35,11 @@ from unidense_pl.predictor.scale import Scale, choose_view, parse_zoom
 from unidense_pl.predictor.scores import Scores
 from unidense_pl.predictor.task_limits import check_limits
 from unidense_pl.predictor.taskfile import damaged, read_task, write_task
+from unidense_pl.predictor.trust import Observation, agreement
 
-CENTROIDS = "centroids"  # the tensor's name in a task file
+# Tensors in a task file, which earlier files lack.
+CENTROIDS = "centroids"
+FAMILIAR = "familiar"
 
 
 class Predictor(DensePredictor):
@@ -50,6 +54,8 @@ class Predictor(DensePredictor):
         ignore: list[Code] | None,
         scale: Scale | None = None,
         centroids: Tensor | None = None,
+        familiarity: Familiarity | None = None,
+        sharpness: float = 1.0,
     ) -> None:
         self.viewer = viewer.eval()
         self.base = base
@@ -57,7 +63,10 @@ class Predictor(DensePredictor):
         self.bands = bands
         self.scale = scale
         self.centroids = centroids  # of the support images' features
+        self.familiarity = familiarity
+        self.sharpness = sharpness  # a factor on the logits, which calibrates the probabilities
         self.ignore = ignore
+        self.estimate: Scores | None = None
         self.validation: Scores | None = None
 
     def evaluate(
@@ -76,7 +85,7 @@ class Predictor(DensePredictor):
         from unidense_pl.predictor.evaluation import evaluate  # its libraries are slow to import
 
         zoom = parse_zoom(scale)
-        pairs = gather_pairs(labelled, images, labels, empty)
+        pairs = gather_pairs(labelled, images, labels, empty, objects=self.encoding.kind == "objects")
         for line in pairs.report():
             if report:
                 report(line)
@@ -94,7 +103,7 @@ class Predictor(DensePredictor):
         write_task(Path(path).expanduser(), self._record(), self._own_tensors())
 
     def _record(self) -> dict[str, Any]:
-        return {
+        record: dict[str, Any] = {
             "base": self.base,
             "encoding": asdict(self.encoding),
             "plan": self.viewer.plan.record(),
@@ -102,6 +111,10 @@ class Predictor(DensePredictor):
             "scale": self.scale and asdict(self.scale),
             "ignore": self.ignore,
         }
+        # An earlier file has neither, and its identity must stay as it was.
+        if self.familiarity:
+            record["distances"] = {"usual": self.familiarity.usual, "limit": self.familiarity.limit}
+        return record if self.sharpness == 1 else record | {"sharpness": self.sharpness}
 
     def _own_tensors(self) -> dict[str, Tensor]:
         # Without a checkpoint any head is the task's own; the backbone is never tuned.
@@ -109,6 +122,8 @@ class Predictor(DensePredictor):
         shared = ("network.backbone.",) if without_checkpoint else ("network.", "projections.")
         state = self.viewer.state_dict()
         tensors = {name: tensor for name, tensor in state.items() if not name.removeprefix("model.").startswith(shared)}
+        if self.familiarity:
+            tensors[FAMILIAR] = self.familiarity.centroids
         return tensors if self.centroids is None else tensors | {CENTROIDS: self.centroids}
 
     @cached_property
@@ -122,16 +137,25 @@ class Predictor(DensePredictor):
     def view(self, scene: Scene, scale: Zoom) -> tuple[Size, str | None]:
         return choose_view(self.scale, scene.raster, scale, partial(self._resemblance, scene))
 
-    def network_for(self, share: tuple[float, float]) -> tuple[Size, Callable[[Tensor], Tensor]]:
+    def network_for(self, share: tuple[float, float]) -> tuple[Size, Callable[[Tensor], Observation]]:
         plan = self.viewer.plan
         if share != (1, 1):  # filling the view up would change what the backbone makes of all of it
             plan = plan.part(share, self.viewer.model.network.backbone.stride)
-        return plan.size, partial(self.output, plan=plan)
+        return plan.size, partial(self.observe, plan=plan)
 
     @torch.no_grad()
-    def output(self, image: Tensor, plan: Plan | None = None) -> Tensor:
+    def observe(self, image: Tensor, plan: Plan | None = None) -> Observation:
+        viewer = self._quick(plan)
+        image = image.to(self.device)
         with best_precision(self.device):
-            return self._quick(plan)(image.to(self.device))
+            seen = viewer.look(image)
+            outputs = viewer.outputs(viewer.model.readout, seen)
+            maps = viewer.refined(image, viewer.mean(outputs))
+        observation = Observation(maps * self.sharpness, agreement=agreement(torch.cat(outputs)))
+        if (familiar := self.familiarity) is None:
+            return observation
+        distance = familiar.distance(seen)
+        return observation._replace(distance=distance / familiar.usual, limit=familiar.limit / familiar.usual)
 
     @torch.no_grad()
     def _resemblance(self, scene: Scene, view: Size) -> float:
@@ -181,8 +205,10 @@ def _assembled(record: dict[str, Any], tensors: dict[str, Tensor], base: Base) -
     ignore = None if record["ignore"] is None else [tuple(code) for code in record["ignore"]]
     scale = record["scale"] and Scale.from_record(record["scale"])
     centroids = tensors.pop(CENTROIDS, None)
-    predictor = Predictor(viewer, base.identity, encoding, bands, ignore, scale, centroids)
-    if missing := predictor._own_tensors().keys() - tensors.keys() - {CENTROIDS}:
+    familiarity = Familiarity(tensors.pop(FAMILIAR), **record["distances"]) if "distances" in record else None
+    sharpness = record.get("sharpness", 1.0)
+    predictor = Predictor(viewer, base.identity, encoding, bands, ignore, scale, centroids, familiarity, sharpness)
+    if missing := predictor._own_tensors().keys() - tensors.keys() - {CENTROIDS, FAMILIAR}:
         raise ValueError(f"it lacks the tensor {min(missing)}")
     viewer.load_state_dict(viewer.state_dict() | tensors)
     return predictor

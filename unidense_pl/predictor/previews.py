@@ -3,20 +3,21 @@
 import numpy as np
 from matplotlib import colormaps
 
-from unidense_pl.labels.encodings import ClassEncoding, Encoding
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, ObjectEncoding
 from unidense_pl.labels.label import palette_table
 from unidense_pl.labels.rasters.raster import Array, nearest
 from unidense_pl.labels.scene import Scene
 
 UNLABELLED = 0.5, 0.5, 0.5
+GOLDEN_SHARE = 0.381966  # of the circle of hues, from one id to the next, so that near ids look different
 RED = 1, 0.2, 0.1
 
 
-def thumbnail(scene: Scene, longest: int) -> Array:
+def thumbnail(scene: Scene, longest: int | None = None) -> Array:
     """Its first three bands, with a side of at most `longest`."""
-    zoom = min(1, longest / max(scene.size))
+    zoom = min(1, longest / max(scene.size)) if longest else 1
     size = [max(1, round(side * zoom)) for side in scene.size]
-    planes = scene.thinned().tensor(size)[0, :3]
+    planes = (scene.thinned() if longest else scene).tensor(size)[0, :3]
     if len(planes) == 2:  # as green and magenta
         planes = planes[[1, 0, 1]]
     return _bytes(planes.permute(1, 2, 0).numpy())
@@ -39,11 +40,15 @@ def class_colours(encoding: ClassEncoding) -> Array:
 
 
 def paint(encoding: Encoding, decided: Array, image: Array) -> Array:
-    """Class numbers over the `image`, or values on the scale of the support labels. NaN is grey."""
+    """Class numbers or objects' ids over the `image`, or values on the scale of the support labels. NaN is grey."""
     decided = nearest(decided, image.shape[:2])
     unknown = np.isnan(decided).any(2, keepdims=True)
     decided = np.nan_to_num(decided)
-    if isinstance(encoding, ClassEncoding):
+    if isinstance(encoding, ObjectEncoding):
+        ids = decided[..., :1]
+        colours = colormaps["hsv"](ids[..., 0] * GOLDEN_SHARE % 1)[..., :3]
+        shown = np.where(ids > 0, 0.4 * image / 255 + 0.6 * colours, image / 255)
+    elif isinstance(encoding, ClassEncoding):
         colours = class_colours(encoding)
         numbers = decided[..., 0].astype(int).clip(max=len(colours) - 1)
         shown = (0.35 * image + 0.65 * colours[numbers]) / 255

@@ -90,7 +90,7 @@ def train_refiner(
         return pixel_loss + _dice(task, output, labels) if classes else pixel_loss
 
     # For values such as depth it would only learn the support images by heart, so some are kept back to judge it.
-    judges = [] if classes or soft else list(maps)[1::3]
+    judges = [] if classes or soft else _judges(support, list(maps))
     pupils = [index for index in maps if index not in judges]
     cells_to_see = PASSES * len(pupils) * math.prod(grid)
     cells_per_step = BATCH * CROP**2
@@ -112,6 +112,12 @@ def train_refiner(
         trust = min(errors, key=lambda share: errors[share])
     refiner.trust.fill_(trust)
     return refiner
+
+
+def _judges(support: Support, indices: list[int]) -> list[int]:
+    """Every third image, with its near-duplicates."""
+    groups = list(dict.fromkeys(support.groups[index] for index in indices))
+    return [index for index in indices if support.groups[index] in groups[1::3]] or indices[1::3]
 
 
 def _descend(refiner: Refiner, batches: Iterable[Batch], loss: Callable[[Refiner, Batch], Tensor], steps: int) -> None:

@@ -13,12 +13,12 @@ from unidense_pl.hardware import full_precision
 from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.support import Support
+from unidense_pl.predictor.centroids import k_means
 from unidense_pl.predictor.multiscale import Viewer
 from unidense_pl.predictor.tiling import spans, window_of
 
 SIDE = 224
 CENTROIDS = 256
-ROUNDS = 8
 MOST_IMAGES = 12
 MOST_VIEWS = 5  # of a new image
 
@@ -34,20 +34,9 @@ def support_centroids(viewer: Viewer, support: Support, seed: int) -> Tensor:
         halves = [math.ceil(side / 2) for side in scene.size]
         starts = [int(torch.randint(half, (), generator=generator)) for half in halves]
         rows, columns = (range(start, start + half) for start, half in zip(starts, halves, strict=True))
-        wholes.append(_tokens(viewer, scene))
-        crops.append(_tokens(viewer, scene.crop(window_of(rows, columns))))
-    return torch.stack([_k_means(torch.cat(tokens), generator) for tokens in (wholes, crops)]).half()
-
-
-def _k_means(tokens: Tensor, generator: torch.Generator) -> Tensor:
-    """On unit vectors. A centroid that loses all its tokens becomes zero."""
-    order = torch.randperm(len(tokens), generator=generator)
-    centroids = tokens[order[torch.arange(CENTROIDS) % len(order)]]
-    with full_precision(tokens.device):
-        for _ in range(ROUNDS):
-            members = F.one_hot((tokens @ centroids.T).argmax(1), CENTROIDS).float()
-            centroids = F.normalize(members.T @ tokens, dim=1)
-    return centroids
+        wholes.append(tokens_of(viewer, scene))
+        crops.append(tokens_of(viewer, scene.crop(window_of(rows, columns))))
+    return torch.stack([k_means(torch.cat(tokens), CENTROIDS, generator) for tokens in (wholes, crops)]).half()
 
 
 def resemblance(viewer: Viewer, centroids: Tensor, scene: Scene, view: Size) -> float:
@@ -67,12 +56,12 @@ def resemblance(viewer: Viewer, centroids: Tensor, scene: Scene, view: Size) -> 
             break
     if not views:
         return 0.0
-    tokens = torch.cat([_tokens(viewer, tile) for tile in views])
+    tokens = torch.cat([tokens_of(viewer, tile) for tile in views])
     with full_precision(tokens.device):
         return float((tokens @ (of_crops if is_crop else of_views).T).amax(1).mean())
 
 
-def _tokens(viewer: Viewer, scene: Scene) -> Tensor:
+def tokens_of(viewer: Viewer, scene: Scene) -> Tensor:
     """[tokens, width], of unit length: the backbone's deepest map beside one from its middle."""
     height, width = viewer.plan.size
     zoom = SIDE / (height * width) ** 0.5

@@ -13,6 +13,9 @@ class Scores:
     overall: dict[str, float]
     rows: dict[str, dict[str, float | None]]
     images: int
+    measure: str  # what the next two are in
+    error: float
+    constant: float  # the error of the best prediction that is the same for every pixel
 
     def table(self) -> list[list[str]]:
         return figure_table(self.rows)
@@ -20,8 +23,11 @@ class Scores:
     def headline(self) -> str:
         return f"{self.images} images: " + ", ".join(f"{name} {figure(value)}" for name, value in self.overall.items())
 
+    def comparison(self) -> str:
+        return f"Error ({self.measure}): {figure(self.error)}. A constant's is {figure(self.constant)}."
+
     def __str__(self) -> str:
-        return f"{aligned(self.table())}\n{self.headline()}".lstrip("\n")
+        return f"{aligned(self.table())}\n{self.comparison()}\n{self.headline()}".lstrip("\n")
 
 
 def figure_table(rows: Mapping[str, Mapping[str, float | None]]) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """Scoring a user's task with the benchmark's metrics, pooled over all labelled pixels and in the labels' own unit."""
 
+import math
 from collections.abc import Callable, Iterator
 from statistics import fmean
 
@@ -9,15 +10,17 @@ from torch import Tensor
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.annotations.drawing import name_key
-from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, ValueEncoding
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, ObjectEncoding, ValueEncoding
 from unidense_pl.labels.label import palette_table
 from unidense_pl.labels.rasters.raster import Array, nearest
 from unidense_pl.labels.support import Support
+from unidense_pl.predictor.object_scoring import ObjectScorer
 from unidense_pl.predictor.scores import Scores
 from unidense_pl.tasks.metrics import AbsoluteError, Angle, ClassIoU, RootMeanSquare, RootMeanSquareAngle
 
 SAME_COLOUR = 8  # how far a lossy format moves the commonest value of an area
 BINARY = [[0], [1]], [[0], [255]]
+SAMPLE_PIXELS = 2**19
 BAND_PIXELS = 2**18  # an image is scored in bands of about this many, which bounds the memory
 
 
@@ -68,13 +71,18 @@ class ClassScorer:
     def scores(self) -> Scores:
         found, true, predicted = self.overlap.counts()
         overlaps = self.overlap.compute().view(-1)
-        columns = {"IoU": overlaps, "precision": found / predicted, "recall": found / true, "share": true / true.sum()}
+        dice = 2 * overlaps / (1 + overlaps)
+        shares = true / true.sum()
+        columns = {"IoU": overlaps, "precision": found / predicted, "recall": found / true, "share": shares}
+        columns["Dice"] = dice
         rows = {
             title: {name: None if column[n].isnan() else float(column[n]) for name, column in columns.items()}
             for n, title in enumerate(self.titles)
         }
         overall = {"mean IoU": float(overlaps.nanmean()), "pixel accuracy": float(found.sum() / true.sum())}
-        return Scores(overall, rows, self.images)
+        overall["mean Dice"] = float(dice.nanmean())
+        constant = 1 - float(shares.max() / true.count_nonzero())  # the commonest class everywhere
+        return Scores(overall, rows, self.images, self.measure, 1 - overall["mean IoU"], constant)
 
 
 def _match(learned: ClassEncoding, truth: ClassEncoding) -> list[int]:
@@ -118,6 +126,8 @@ class ValueScorer:
         parts = 1 if self.normals else len(learned.low)
         self.means = [self.mean_metric() for _ in range(parts)]
         self.roots = [root_metric() for _ in range(parts)]
+        self.every = (len(labelled) * math.prod(labelled.shape) // SAMPLE_PIXELS) | 1
+        self.sample: list[Tensor] = []  # of the labels, for the constant
         self.images = 0
 
     def expected(self, stored: Array) -> Array:
@@ -132,6 +142,7 @@ class ValueScorer:
         for predicted, labels in _bands(decided, stored, holes, self.expected):
             prediction, truth = self._comparable(predicted, labels)
             own.update(prediction, truth)
+            self.sample.append(truth.flatten(2)[..., :: self.every].clone())
             parts = zip(prediction.chunk(len(self.means), 1), truth.chunk(len(self.means), 1), strict=True)
             for mean, root, part in zip(self.means, self.roots, parts, strict=True):
                 mean.update(*part)
@@ -147,7 +158,14 @@ class ValueScorer:
         roots = [float(metric.compute()) for metric in self.roots]
         overall = figures(fmean(means), fmean(root**2 for root in roots) ** 0.5)
         channels = range(len(means)) if len(means) > 1 else ()
-        return Scores(overall, {f"channel {n}": {**figures(means[n], roots[n])} for n in channels}, self.images)
+        rows: dict[str, dict[str, float | None]] = {f"channel {n}": {**figures(means[n], roots[n])} for n in channels}
+        return Scores(overall, rows, self.images, self.measure, fmean(means), self._constant_error())
+
+    def _constant_error(self) -> float:
+        labels = torch.cat(self.sample, 2)[..., None]
+        metric = self.mean_metric()
+        metric.update(self.learned.task.constant(labels).expand_as(labels), labels)
+        return float(metric.compute())
 
     def _comparable(self, decided: Array, expected: Array) -> tuple[Tensor, Tensor]:
         """As the metrics take them: with equally many channels, and normals in [0, 1]."""
@@ -174,11 +192,13 @@ def _planes(pixels: Array) -> Tensor:
     return torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
 
 
-Scorer = ClassScorer | ValueScorer
+Scorer = ClassScorer | ObjectScorer | ValueScorer
 
 
 def scorer(learned: Encoding, labelled: Support) -> Scorer:
     truth = labelled.encoding
+    if isinstance(learned, ObjectEncoding) and isinstance(truth, ObjectEncoding):
+        return ObjectScorer(learned, truth)
     if isinstance(learned, ClassEncoding) and isinstance(truth, ClassEncoding):
         return ClassScorer(learned, truth, labelled)
     assert isinstance(learned, ValueEncoding) and isinstance(truth, ValueEncoding)

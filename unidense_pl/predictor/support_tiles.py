@@ -155,7 +155,7 @@ def _scaled(window: Window, size: Size, other: Size) -> Window:
 
 def _label_within(label: Label, window: Window, image_size: Size) -> Label:
     height, width, _ = label.pixels.shape
-    return label._replace(pixels=label.pixels[_scaled(window, image_size, (height, width))].copy())
+    return label.within(_scaled(window, image_size, (height, width)))
 
 
 def _detached(tile: Scene) -> Scene:

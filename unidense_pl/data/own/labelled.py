@@ -23,7 +23,8 @@ from unidense_pl.labels.matching import Pairs
 from unidense_pl.labels.pairs import find_pairs, settle_blanks
 from unidense_pl.labels.rasters.raster import Array, nearest
 from unidense_pl.labels.scene import Scene
-from unidense_pl.labels.support import Support, load_label
+from unidense_pl.labels.support import LabelSource as AnyLabel
+from unidense_pl.labels.support import Support, Zoned, load_label
 from unidense_pl.labels.survey import check_shapes, read_support
 from unidense_pl.parallel import parallel_map
 from unidense_pl.progress import progress
@@ -95,7 +96,7 @@ def _pairs_of(source: LabelSource, split: str | None) -> Pairs:
             hint = f"{SPLIT} stands for train, val and test" if SPLIT in str(pattern) else "Paths start at this file"
             raise UserError(f"there is no folder {path} for its `{key}`. {hint}.")
         paths.append(path)
-    return settle_blanks(find_pairs(paths[0].parent, *paths), source.empty)
+    return settle_blanks(find_pairs(paths[0].parent, *paths, objects=source.kind == "objects"), source.empty)
 
 
 def image_facts(path: Path) -> ImageFacts:
@@ -117,7 +118,10 @@ def understand_labels(
     support = read_support(sample, source.kind, None if source.ignore is None else list(source.ignore))
     if support.bands.count != 3:
         raise UserError("its images have an alpha channel that varies, and the stages read grey or RGB. Remove it.")
-    return replace(support, images=listing.images, labels=listing.labels, layouts=())
+    labels: Sequence[AnyLabel] = listing.labels
+    if isinstance(first := support.labels[0], Zoned):
+        labels = [Zoned(label, first.zoning) for label in listing.labels]
+    return replace(support, images=listing.images, labels=labels, layouts=())
 
 
 def _representatives(listing: Listing, images: Mapping[Path, ImageFacts], workers: int | None) -> list[int]:

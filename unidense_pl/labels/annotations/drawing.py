@@ -17,6 +17,7 @@ from unidense_pl.labels.label import Label
 from unidense_pl.labels.rasters.raster import MAX_PIXELS, Array, Raster, Size, Window
 
 BACKGROUND = "background"
+UNNAMED = "object"  # the class of shapes that have none
 UNLABELLED = math.nan  # the id of a shape that covers something without saying which pixels are what
 
 
@@ -50,11 +51,14 @@ class Drawing(ABC):
             topmost = self.paint(self.size)
         dtype = np.float32 if max(map(abs, self.names)) < 2**24 else np.float64
         ids = np.array([self.background, *(number for number, _ in self.shapes)], dtype)
-        return Label(str(self), ids[topmost][..., None], names=self.names)
+        return Label(str(self), ids[topmost][..., None], names=self.names, objects=self.objects(topmost))
 
     def draw_within(self, window: Window) -> Label:
-        whole = self.draw()
-        return whole._replace(pixels=whole.pixels[window])
+        return self.draw().within(window)
+
+    def objects(self, topmost: Array) -> Array:
+        """From what `paint` gives. By default each shape is an object."""
+        return topmost
 
 
 class Drawings(NamedTuple):

@@ -8,13 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.annotations.drawing import Drawing, Drawings, counted, keep_ids, name_key, number_names, parsing
+from unidense_pl.labels.annotations.drawing import (
+    UNNAMED,
+    Drawing,
+    Drawings,
+    counted,
+    keep_ids,
+    name_key,
+    number_names,
+    parsing,
+)
 from unidense_pl.labels.label import Label
 from unidense_pl.labels.rasters.gdal import gdal
 from unidense_pl.labels.rasters.raster import Array, Raster, Size, Window
 
 CLASS_PROPERTIES = "class", "classification", "class_name", "classname", "label", "category", "class_id"
-UNNAMED = "object"
 DEGREES = "OGC:CRS84"
 
 

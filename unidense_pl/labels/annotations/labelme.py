@@ -25,6 +25,15 @@ class LabelMeDrawing(Drawing):
             _draw(canvas, shape, place)
         return np.asarray(canvas)
 
+    def objects(self, topmost: Array) -> Array:
+        """Shapes of one class that share a group are one object."""
+        firsts: dict[tuple[float, str], int] = {}
+        ids = [0]
+        for place, (number, shape) in enumerate(self.shapes, 1):
+            group = shape.get("group_id")
+            ids.append(place if group is None else firsts.setdefault((number, str(group)), place))
+        return np.array(ids, np.int32)[topmost]
+
 
 def read_labelme(contents: dict[Path, Any], folder: Path) -> Drawings:
     used: set[str] = set()

@@ -1,0 +1,132 @@
+"""What a prediction comes to in numbers: areas, counts and statistics, in physical units where the image has them."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from skimage import measure
+
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, ObjectEncoding, show
+from unidense_pl.labels.images import shown
+from unidense_pl.labels.objects import Objects
+from unidense_pl.labels.rasters.raster import Array, Raster
+from unidense_pl.labels.scene import Scene
+
+Row = dict[str, object]
+UNITS = ("um", 1e-6, 1e-4), ("mm", 1e-3, 1e-2), ("m", 1.0, math.inf)  # each in metres, and for pixels up to what size
+
+
+class Ruler(NamedTuple):
+    unit: str  # of lengths; areas are in its square
+    down: float
+    across: float
+
+    @classmethod
+    def of(cls, raster: Raster) -> "Ruler":
+        if raster.pixel_size is None:
+            return cls("pixel", 1, 1)
+        down, across = raster.pixel_size
+        unit, metres = next((unit, metres) for unit, metres, most in UNITS if down < most)
+        return cls(unit, down / metres, across / metres)
+
+    def area(self, pixels: int) -> float:
+        return pixels * self.down * self.across
+
+
+def class_names(encoding: ClassEncoding) -> list[str]:
+    if encoding.names and len(set(encoding.names)) == len(encoding.names):
+        return encoding.names
+    return encoding.titles if encoding.names else list(map(show, encoding.codes))
+
+
+class Totals:
+    """Over the parts of one image, without its pixels that have no data."""
+
+    def __init__(self, encoding: Encoding, raster: Raster) -> None:
+        self.encoding = encoding
+        self.ruler = Ruler.of(raster)
+        channels = encoding.task.channels
+        self.pixels = 0
+        self.class_pixels = np.zeros(channels, np.int64)
+        self.sums = np.zeros((2, channels))  # of the values above the labels' lowest, and of their squares
+        self.lowest = np.full(channels, np.inf)
+        self.highest = np.full(channels, -np.inf)
+
+    def add(self, decided: Array, holes: Array | None) -> None:
+        values = decided.reshape(-1, decided.shape[2]) if holes is None else decided[~holes]
+        self.pixels += len(values)
+        if isinstance(self.encoding, ClassEncoding):
+            self.class_pixels += np.bincount(values[:, 0], minlength=len(self.class_pixels))
+        elif len(values):
+            above = values - np.array(self.encoding.low)
+            self.sums += above.sum(0), np.einsum("pc,pc->c", above, above)
+            self.lowest = np.minimum(self.lowest, values.min(0))
+            self.highest = np.maximum(self.highest, values.max(0))
+
+    def row(self, objects: Objects | None) -> Row:
+        if not isinstance(self.encoding, ClassEncoding):
+            return self._statistics(np.array(self.encoding.low))
+        row: Row = {"unit": self.ruler.unit}
+        if objects is None:
+            for name, pixels in zip(class_names(self.encoding), self.class_pixels.tolist(), strict=True):
+                row |= self._cover(f" of {name}", pixels)
+            return row
+        assert isinstance(self.encoding, ObjectEncoding)
+        areas = np.bincount(objects.ids.ravel())
+        row |= {"objects": len(areas) - 1, **self._cover("", int(areas[1:].sum()))}
+        for number, name in enumerate(self.encoding.object_classes if self.encoding.rim > 2 else (), 1):
+            own = areas[objects.classes == number]
+            row |= {f"objects of {name}": len(own), **self._cover(f" of {name}", int(own.sum()))}
+        return row
+
+    def _cover(self, of: str, pixels: int) -> Row:
+        return {f"area{of}": self.ruler.area(pixels), f"share{of}": pixels / self.pixels if self.pixels else None}
+
+    def _statistics(self, low: Array) -> Row:
+        mean, mean_square = self.sums / max(1, self.pixels)
+        deviation = (mean_square - mean**2).clip(min=0) ** 0.5
+        figures = {"mean": low + mean, "deviation": deviation, "least": self.lowest, "most": self.highest}
+        return {
+            name if len(low) == 1 else f"{name} of channel {channel}": float(values[channel]) if self.pixels else None
+            for channel in range(len(low))
+            for name, values in figures.items()
+        }
+
+
+def object_columns(bands: int) -> list[str]:
+    shape = "unit", "area", "perimeter", "length", "width", "eccentricity", "at edge"
+    return ["id", "class", "x", "y", "map x", "map y", *shape, *(f"mean of band {n + 1}" for n in range(bands))]
+
+
+def object_rows(objects: Objects, encoding: ObjectEncoding, scene: Scene) -> Iterator[list[object]]:
+    """In the order of `object_columns`. `x` and `y` are in pixels from the image's top left corner."""
+    raster = scene.raster
+    ruler = Ruler.of(raster)
+    transform = raster.place and raster.place.transform
+    means = _band_means(objects.ids, scene)
+    for region in measure.regionprops(objects.ids, spacing=(ruler.down, ruler.across)):
+        x = float(region.centroid[1]) / ruler.across + 0.5
+        y = float(region.centroid[0]) / ruler.down + 0.5
+        on_map = transform @ (x, y) if transform else (None, None)
+        perimeter = measure.perimeter_crofton(region.image) * ruler.area(1) ** 0.5
+        shape = region.area, perimeter, region.axis_major_length, region.axis_minor_length, region.eccentricity
+        top, left, bottom, right = region.bbox
+        at_edge = 0 in (top, left) or bottom == raster.size[0] or right == raster.size[1]
+        name = encoding.object_classes[objects.classes[region.label] - 1]
+        yield [region.label, name, x, y, *on_map, ruler.unit, *map(float, shape), int(at_edge), *means[region.label]]
+
+
+def _band_means(ids: Array, scene: Scene) -> list[list[float | None]]:
+    """For each id, in the file's own numbers."""
+    planes = list(shown(scene.raster).transpose(2, 0, 1))
+    if len(planes) == 1:
+        planes *= 3
+    if scene.raster.alpha:
+        planes.append(scene.raster.array[..., -1])
+    inside = ids > 0
+    owners = ids[inside]
+    areas = np.bincount(owners, minlength=1).clip(min=1)
+    means = [np.bincount(owners, plane[inside], minlength=1) / areas for plane in planes[: scene.bands.count]]
+    absent = [None] * (scene.bands.count - len(means))
+    return [[*own, *absent] for own in np.transpose(means).tolist()]
