@@ -7,12 +7,15 @@ import pytest
 import rasterio
 from helpers import cli, refusal
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from scenes import rows_of, scene, write_set
 from scipy.ndimage import gaussian_filter
 
 from unidense_pl.labels.annotations.formats import read_drawings
 from unidense_pl.labels.encodings import ClassEncoding
 from unidense_pl.labels.rasters.formats import open_raster
+from unidense_pl.labels.rasters.raster import Place, Raster
+from unidense_pl.predictor.measurements import Ruler
 from unidense_pl.predictor.polygons import areas_of, labelme
 
 
@@ -78,15 +81,16 @@ def test_tables_cover_earlier_calls_and_nothing_that_a_user_wrote_is_lost(shapes
 @pytest.mark.parametrize("seed", range(4))
 def test_polygons_drawn_again_are_the_mask_with_its_holes(seed, tmp_path):
     noise = np.random.default_rng(seed).normal(size=(4, 120, 160))
-    mask = gaussian_filter(noise, (0, 1 + 2 * seed, 1 + 2 * seed)).argmax(0)
-    if seed % 2:  # rings within rings
-        mask = np.digitize(gaussian_filter(noise[0], 6), [-0.05, -0.01, 0.04]) % 2
-    encoding = ClassEncoding([[n] for n in range(mask.max() + 1)], [1.0] * (mask.max() + 1))
+    mask = gaussian_filter(noise, (0, 3 + 2 * seed, 3 + 2 * seed)).argmax(0)
+    if seed % 2:  # rings within rings, which are wide or thin
+        mask = np.digitize(gaussian_filter(noise[0], 6), [-0.05, -0.01, 0.04] if seed == 1 else [-0.006, 0.006]) % 2
+    ids = np.array([0, 2, 10, 128])
+    encoding = ClassEncoding(ids[:, None].tolist(), [1.0] * 4)
     file = tmp_path / "a.json"
     file.write_text(json.dumps(labelme(areas_of(encoding, mask, None, None), tmp_path / "a.png", file)))
     drawn = read_drawings([file], tmp_path).drawings[0].draw().pixels[..., 0]
-    for number in range(mask.max() + 1):
-        assert ((drawn == number) & (mask == number)).sum() > 0.97 * ((drawn == number) | (mask == number)).sum()
+    for number, own in enumerate(ids[: mask.max() + 1]):
+        assert ((drawn == own) & (mask == number)).sum() > 0.97 * ((drawn == own) | (mask == number)).sum()
 
 
 def test_a_map_gets_geojson_that_lies_on_its_pixels(shapes_task, tmp_path):
@@ -109,3 +113,15 @@ def test_a_cutout_has_the_images_colours_and_a_soft_edge(shapes_task, images, tm
     alpha = cutout[..., 3]
     assert np.array_equal(cutout[alpha > 0, :3], image[alpha > 0]) and not cutout[alpha == 0].any()
     assert ((alpha > 127) == (ids > 0)).mean() > 0.97 and len(np.unique(alpha)) > 10
+
+    path = tmp_path / "out/cutouts/day 1/5.png"
+    text = PngInfo()
+    text.add_text("Software", Image.open(path).info["Software"])
+    Image.fromarray(cutout[::-1]).save(path, pnginfo=text)
+    assert "was changed after" in refusal("predict", shapes_task, images, "--out", tmp_path / "out", "--cutout")
+
+
+def test_mercators_areas_are_those_on_the_ground():
+    berlin = Place(rasterio.CRS.from_epsg(3857), rasterio.Affine(1, 0, 1_492_000, 0, -1, 6_894_700))
+    ruler = Ruler.of(Raster("a", np.zeros((4, 4, 1)), place=berlin, pixel_size=(1, 1)))
+    assert ruler.area(100) == pytest.approx(100 * np.cos(np.radians(52.52)) ** 2, rel=0.01)

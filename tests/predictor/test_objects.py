@@ -4,16 +4,21 @@ import json
 
 import numpy as np
 import pytest
+import rasterio
 import tifffile
 from helpers import SHARED, cli, needs_shared, refusal
 from PIL import Image
 from scenes import cells, rows_of, write_cells
+from scipy.ndimage import gaussian_filter
 from skimage import measure
 
 import unidense_pl
-from unidense_pl.labels.objects import objects_of, zones_of
+from unidense_pl.labels.encodings import ObjectEncoding
+from unidense_pl.labels.objects import Objects, objects_of, zones_of
 from unidense_pl.labels.pairs import gather_pairs
+from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.survey import read_support
+from unidense_pl.predictor.object_table import object_columns
 
 
 def understood(folder=None, kind=None, ignore=None, **lists):
@@ -54,6 +59,10 @@ def test_ids_are_told_from_classes():
     assert kind_of([np.where(mask > 0, mask % 3 + 1, 0) for mask in masks]) == "classes"
     teeth = np.pad(np.arange(1, 13).repeat(8)[None].repeat(20, 0), 10)
     assert kind_of([np.where(teeth > 12 - n % 3, 0, np.roll(teeth, n, 0)) for n in range(6)]) == "classes"
+    parts = [np.where(mask > 6 - number % 2, 0, mask) for number, mask in enumerate(masks)]
+    assert kind_of(parts) == "classes"
+    slope = np.arange(400, dtype=np.uint16).repeat(2)[None].repeat(20, 0)
+    assert kind_of([slope + np.uint16(500 + 150 * number) for number in range(6)]) == "values"
     with pytest.raises(unidense_pl.UserError, match="--kind objects"):
         kind_of([mask * 7 for mask in running_on])
 
@@ -106,6 +115,47 @@ def test_a_void_value_is_asked_about_and_a_plain_mask_has_an_object_for_each_are
     ids[:3] = 255
     with pytest.raises(unidense_pl.UserError, match="--ignore=255"):
         understood(kind="objects", images=[image], labels=[ids])
+
+
+def test_small_objects_among_large_ones_are_kept_if_the_labels_have_them():
+    ids = np.zeros((60, 300), np.uint8)
+    for number in range(1, 6):
+        ids[5:50, 50 * number : 50 * number + 45] = number
+    ids[10:18, 10:18] = 6
+    support = understood(kind="objects", images=[ids], labels=[ids])
+    assert support.encoding.objects(support.stored(0)[..., 0].astype(np.uint8)).ids.max() == 6
+
+
+def test_masks_that_cannot_hold_ids_are_refused():
+    image, ids = cells(0)
+    smoothed = np.asarray(Image.fromarray((ids > 0) * np.uint8(250)).resize((144, 108), Image.BILINEAR))
+    for label, cause in ((smoothed, "without smoothing"), (np.where(ids > 0, ids, 99), "background 0")):
+        with pytest.raises(unidense_pl.UserError, match=cause):
+            understood(kind="objects", images=[image], labels=[label])
+
+
+def test_shapes_are_measured_as_scikit_image_does():
+    ids = measure.label(gaussian_filter(np.random.default_rng(0).normal(size=(80, 100)), 2) > 0.05)
+    encoding = ObjectEncoding([[0], [1], [2]], [1, 1, 1], names=["background", "cell", "rim"])
+    scene = Scene.rgb(np.zeros(ids.shape, np.uint8))
+    columns = object_columns(Objects(ids, np.ones(ids.max() + 1, int)), encoding, scene)
+    theirs = {"length": "axis_major_length", "width": "axis_minor_length", "perimeter": "perimeter_crofton"}
+    for column, name in (theirs | {"eccentricity": "eccentricity"}).items():
+        assert columns[column] == pytest.approx([region[name] for region in measure.regionprops(ids)], abs=1e-6)
+
+
+def test_places_in_degrees_keep_their_digits_and_the_table_outlasts_an_edited_summary(objects_task, tmp_path):
+    image = cells(20)[0]
+    place = {"crs": "EPSG:4326", "transform": rasterio.Affine(1e-6, 0, -122.419, 0, -1e-6, 37.77)}
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 96, 72, 1, dtype="uint8", **place) as file:
+        file.write(image[None])
+    Image.fromarray(image).save(tmp_path / "b.png")
+    for name in ("a.tif", "b.png"):
+        cli("predict", objects_task, tmp_path / name, "--out", tmp_path / "out")
+        (tmp_path / "out/summary.csv").write_text("mine")
+    rows = [row for row in rows_of(tmp_path / "out/objects.csv") if row["image"] == "a.tif"]
+    assert len(rows) == 12
+    assert all(float(row["map x"]) == pytest.approx(-122.419 + 1e-6 * float(row["x"]), abs=1e-7) for row in rows)
 
 
 def test_predict_gives_ids_and_measures_them_in_the_files_units(objects_task, tmp_path):

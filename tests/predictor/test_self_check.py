@@ -8,6 +8,8 @@ from PIL import Image
 from scenes import cells, scene
 
 import unidense_pl
+from unidense_pl.labels.matching import Pairs
+from unidense_pl.labels.survey import read_support
 from unidense_pl.predictor.self_check import SHARPNESSES, _losses_by_sharpness
 
 
@@ -43,6 +45,7 @@ def test_shuffled_labels_teach_nothing(learn):
     assert "NOTHING WAS LEARNED" in learn(images, labels[1:] + labels[:1])[1]
 
 
+@pytest.mark.slow
 def test_frames_of_one_scene_are_held_out_together(learn):
     """Each scene's value is arbitrary, so only a leak could predict it."""
     rng = np.random.default_rng(0)
@@ -55,7 +58,13 @@ def test_frames_of_one_scene_are_held_out_together(learn):
             labels.append(value + rng.random((64, 64), np.float32))
     predictor, _ = learn(images, labels, kind="values", validate=True)
     assert predictor.validation.error > 25 and predictor.estimate.error > 25
-    assert "There is no estimate" in learn(images[:3], labels[:3], kind="values")[1]
+    assert "only for more of that scene" in learn(images[:3], labels[:3], kind="values")[1]
+
+
+def test_near_duplicates_share_a_group():
+    images, labels = discs([0, 1, 0, 2, 1])
+    images[2] = images[2] // 2
+    assert read_support(Pairs(images, labels), None, None).groups == [0, 1, 0, 2, 1]
 
 
 def test_calibration_undoes_overconfidence():

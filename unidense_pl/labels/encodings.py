@@ -11,6 +11,7 @@ from torch import Tensor
 
 from unidense_pl.labels.label import palette_table
 from unidense_pl.labels.mask_classes import Code, distinct, known_pixels
+from unidense_pl.labels.objects import SPECK, Objects, objects_of
 from unidense_pl.labels.rasters.raster import Array
 from unidense_pl.tasks.rules import Range
 from unidense_pl.tasks.task import Classes, Strengths, Values
@@ -91,6 +92,7 @@ class ObjectEncoding(ClassEncoding):
     """Its classes are zones: first the background, then the cores of each class of objects, and last their rims."""
 
     kind: str = "objects"
+    speck: float = SPECK
 
     @property
     def rim(self) -> int:
@@ -99,6 +101,9 @@ class ObjectEncoding(ClassEncoding):
     @property
     def object_classes(self) -> list[str]:
         return (self.names or [])[1:-1]
+
+    def objects(self, zones: Array) -> Objects:
+        return objects_of(zones, self.rim, self.speck)
 
     def describe(self) -> str:
         named = f" of {len(self.object_classes)} classes ({', '.join(self.object_classes)})" if self.rim > 2 else ""

@@ -8,7 +8,7 @@ from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, SoftEncoding, ValueEncoding, show
 from unidense_pl.labels.label import Label, palette_table
 from unidense_pl.labels.mask_classes import Code, distinct, known_pixels, take_census
-from unidense_pl.labels.objects import evidence_of_objects
+from unidense_pl.labels.numbering import numbering_of
 from unidense_pl.labels.rasters.raster import Array
 from unidense_pl.labels.soft import fades_out, is_graded, is_mostly_nothing
 from unidense_pl.labels.storage import Form
@@ -152,16 +152,17 @@ def _guess_kind(labels: list[Label], maps: list[Array], values: Array, form: For
 
 
 def _name_objects(maps: list[Array], count: int, form: Form, ignore: list[Code]) -> bool:
-    """Whether each of the `count` values is one object. A few that every mask has are more likely classes."""
+    """Whether each of the `count` values is one object. It takes stronger signs if they are few."""
     masks = [np.where(known_pixels(pixels, ignore), pixels[..., 0], 0) for pixels in maps[:MOST_EXAMINED]]
-    evidence = evidence_of_objects(masks)
-    many = count > SURELY_CLASSES
-    if evidence.separate and many and not evidence.counted and form.palette is None:
+    numbering = numbering_of(masks)
+    if not numbering.separate or count <= SURELY_CLASSES:
+        return numbering.separate and numbering.counting
+    if not numbering.nearly_gapless and form.palette is None:
         raise UserError(
             f"the labels hold {count} different values, most in one piece. Say what they are: --kind objects, "
             "--kind classes or --kind values."
         )
-    return evidence.separate and evidence.counted and (many or evidence.uneven)
+    return numbering.nearly_gapless
 
 
 def _dtype(values: Array) -> str:

@@ -83,7 +83,8 @@ def find_pairs(
     if pairs is None:
         raise UserError(
             f"no image in {images} has a label of a matching name in {labels or support}. Name them alike, as "
-            f"images/a.jpg and labels/a.png, or pass --labels.{overview(*([images, labels] if labels else [support]))}"
+            f"images/a.jpg and labels/a.png, or pass --labels. A folder of masks for each image needs --kind objects."
+            f"{overview(*([images, labels] if labels else [support]))}"
         )
     return pairs
 
@@ -160,7 +161,12 @@ def _pair_with(names: Names, images: Path, labels: Path) -> Pairs | None:
         return pairs or (pair_in_one_folder(names, images) if among_images else None)
     label_names = {file: file.relative_to(base) for file in files}
     image_names = {file: name for file, name in names.items() if file not in label_names}
-    return pair_by_name(image_names, label_names) or pair_by_inference(image_names, label_names, (images, labels))
+    pairs = pair_by_name(image_names, label_names) or pair_by_inference(image_names, label_names, (images, labels))
+    if pairs is None:
+        return None
+    lonely = {file.stem for file in image_names.keys() & set(pairs.unpaired)}
+    drawn = [file for file in files_at(labels, formats.SUFFIXES) if file.stem in lonely]
+    return pairs._replace(remarks=[*pairs.remarks, *counted(drawn, "Polygon files left out, as the rest are masks")])
 
 
 def _pair_with_drawings(names: Names, files: Sequence[Path], base: Path) -> Pairs | None:

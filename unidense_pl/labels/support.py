@@ -23,7 +23,8 @@ from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.storage import Form
 from unidense_pl.labels.zoning import Zoning
 
-GLANCE = 64, 64
+GLANCE = 64, 64  # the size at which images are compared
+MOST_IN_A_GROUP = 2 / 3
 SPARSE = 0.9  # with a larger share of unlabelled pixels, the labels are clicks or scribbles
 
 
@@ -118,17 +119,21 @@ class Support:
         return F.pad(label, (0, size[1] - filled[1], 0, size[0] - filled[0]), value=math.nan)
 
     @cached_property
-    def groups(self) -> list[int]:
-        """A number for each image, which near-duplicates share, in the order in which they first come."""
+    def _alike(self) -> list[int]:
         pictures = (self.scene(index).thinned().tensor(GLANCE)[0].permute(1, 2, 0) for index in range(len(self)))
         found = duplicate_groups(np.stack([signature(picture.numpy()) for picture in pictures])).tolist()
         order = {group: place for place, group in enumerate(dict.fromkeys(found))}
         return [order[group] for group in found]
 
-    @property
-    def has_groups(self) -> bool:
-        """Whether one can be held out. If all images are near-duplicates, single ones have to do."""
-        return max(self.groups) > 0
+    @cached_property
+    def is_one_scene(self) -> bool:
+        """Whether most images are near-duplicates, as from a fixed camera."""
+        return bool(np.bincount(self._alike).max() > MOST_IN_A_GROUP * len(self))
+
+    @cached_property
+    def groups(self) -> list[int]:
+        """A number for each image, from 0 up. Near-duplicates share one, unless too little would be left to learn."""
+        return list(range(len(self))) if self.is_one_scene else self._alike
 
     @cached_property
     def thickness(self) -> float:

@@ -61,6 +61,8 @@ def read_support(pairs: Pairs, kind: str | None, ignore: list[Code] | None, band
         samples = list(map(zoning, samples))
         remark = f" Ignoring {', '.join(map(show, ignored))}.{remark}" if ignored else remark
         form, ignored = Form(1), []
+    elif kind is None and any(map(_has_touching_shapes, samples)):
+        remark += " Shapes of one class that touch become one area; --kind objects would count each."
     thinned = [form.conform(sample)[::3, ::3] for sample in samples]
     asked = wary and encoding.kind in ("values", "soft") and (0,) * form.channels not in ignored
     return Support(
@@ -84,6 +86,14 @@ def typical_size(sizes: Sequence[Sequence[float]]) -> Size:
     side = median((height * width) ** 0.5 for height, width in sizes)
     stretch = median(width / height for height, width in sizes) ** 0.5
     return max(1, round(side / stretch)), max(1, round(side * stretch))
+
+
+def _has_touching_shapes(label: Label) -> bool:
+    if label.objects is None:
+        return False
+    left, right = label.objects[:, :-1], label.objects[:, 1:]
+    same_class = (label.pixels[:, :-1] == label.pixels[:, 1:])[..., 0]
+    return bool((same_class & (left != right) & (left > 0) & (right > 0)).any())
 
 
 def _whole_or_in_pieces(pairs: Pairs) -> Iterator[tuple[Picture, Picture | Drawing, Raster, int]]:

@@ -1,6 +1,7 @@
 """From labels of objects, in any of their forms, to labels of zones."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +11,15 @@ from unidense_pl.labels.annotations.drawing import BACKGROUND, UNNAMED, name_key
 from unidense_pl.labels.encodings import ObjectEncoding
 from unidense_pl.labels.label import Label
 from unidense_pl.labels.mask_classes import Code, known_pixels
-from unidense_pl.labels.objects import objects_in_mask, zones_of
+from unidense_pl.labels.objects import SPECK, at_edge, classes_of, objects_in_mask, zones_of
+from unidense_pl.labels.rasters.raster import Array
 from unidense_pl.labels.storage import Form
 
 RIM = "rim"
 MOST_CLASSES = 254  # with the background and the rim, a zone's number fits a byte
+SMALL = 0.1  # the quantile of a class's areas at which its objects count as small
+MANY = 20  # objects in a label
+LEAST_AREA = 3  # in pixels, of the median one among so many
 LEAST_SHARE = 1e-4  # a rarer zone counts as this common, which bounds its weight
 
 
@@ -55,8 +60,33 @@ class Zoning:
     def encoding(self, labels: Sequence[Label]) -> ObjectEncoding:
         names = [BACKGROUND, *self.classes.values(), RIM]
         pixels = np.zeros(len(names))
-        for label in labels:
-            zones = self(label).pixels
+        areas = defaultdict(list)  # of each class's objects, over the median in their image
+        for label in map(self, labels):
+            assert label.objects is not None
+            zones = label.pixels[..., 0]
             pixels += np.bincount(zones[~np.isnan(zones)].astype(int), minlength=len(names))
-        shares = (pixels / pixels.sum()).clip(min=LEAST_SHARE)
-        return ObjectEncoding([[number] for number in range(len(names))], shares.tolist(), names=names)
+            _check_plausible(label.name, label.objects)
+            for number, area in _relative_areas(label.objects, zones, rim=len(names) - 1):
+                areas[number].append(area)
+        shares = (pixels / pixels.sum()).clip(min=LEAST_SHARE).tolist()
+        speck = min([SPECK, *(float(np.quantile(own, SMALL, method="lower")) / 2 for own in areas.values())])
+        return ObjectEncoding([[number] for number in range(len(names))], shares, names=names, speck=speck)
+
+
+def _check_plausible(name: str, ids: Array) -> None:
+    areas = np.bincount(ids.ravel())[1:]
+    areas = areas[areas > 0]
+    if len(areas) > MANY and np.median(areas) < LEAST_AREA:
+        raise UserError(f"most objects in {name} would be single pixels. Save it without smoothing at its edges.")
+    if len(areas) > 2 and ids.all() and areas.max() > ids.size / 2:
+        raise UserError(f"{name} has no 0 or black, and one value fills most of it. Make its background 0 or black.")
+
+
+def _relative_areas(ids: Array, zones: Array, rim: int) -> Iterator[tuple[int, float]]:
+    """Each object's class and area, but for those that the image's edge cuts."""
+    areas = np.bincount(ids.ravel())
+    present = np.unique(ids[ids > 0])
+    typical = np.median(areas[present]) if len(present) else 1
+    classes = classes_of(ids, np.nan_to_num(zones).astype(np.uint8), rim)
+    for number in np.setdiff1d(present, at_edge(ids)):
+        yield int(classes[number]), areas[number] / typical

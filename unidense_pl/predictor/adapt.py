@@ -106,8 +106,6 @@ def adapt(
         say(line)
     if validate:
         predictor.validation = _validate(examples, lambda part: learn(part)[0])
-        if not examples.has_groups:
-            say("All images are nearly the same, so the next scores hold only for more of that scene.")
         say(f"Estimated on support images that were held out in turn:\n{predictor.validation}")
     return predictor
 
@@ -119,7 +117,7 @@ def _validate(support: Support, learn: Callable[[Support], Predictor]) -> Scores
     """
     tally = scorer(support.encoding, support)
     everything = range(len(support))
-    groups = support.groups if support.has_groups else everything
+    groups = support.groups
     distinct = max(groups) + 1
     for fold in range(1 if distinct >= MANY_SHOTS else min(VALIDATION_FOLDS, distinct)):
         held = [index for index in everything if groups[index] % VALIDATION_FOLDS == fold]

@@ -27,7 +27,7 @@ class Familiarity:
 
     @classmethod
     def of(cls, seen: Mapping[int, Sequence[Features]], groups: Sequence[int], seed: int) -> "Familiarity | None":
-        """`seen` has some support images' features by their index. It takes two that are no near-duplicates."""
+        """`seen` has some support images' features by their index. It takes two groups or more."""
         if len({groups[index] for index in seen}) < 2:
             return None
         generator = torch.Generator().manual_seed(seed)

@@ -87,7 +87,7 @@ def _solve_readout(
     kept: dict[int, tuple[int, list[Features]]] = {}  # some images' folds and features, by their index
     for index, (image, label) in enumerate(progress(pairs, "looking", len(support), disable=not verbose)):
         seen = viewer.look(image.to(device))
-        group = support.groups[index] if support.has_groups else index
+        group = support.groups[index]
         fold = ridge.add(list(compress(seen, upright)), label.to(device), group)
         if any(flipped):
             mirrored.add(list(compress(seen, flipped)), label.to(device), group)

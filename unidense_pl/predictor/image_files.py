@@ -11,11 +11,12 @@ from torch import Tensor
 
 from unidense_pl.files import write_bytes
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, ObjectEncoding, ValueEncoding, show
-from unidense_pl.labels.objects import Objects, objects_of
+from unidense_pl.labels.objects import Objects
 from unidense_pl.labels.rasters.raster import Array, Size, Window, nearest
 from unidense_pl.predictor import polygons
 from unidense_pl.predictor.cutouts import cut_out, opacity
-from unidense_pl.predictor.measurements import Totals, object_columns, object_rows
+from unidense_pl.predictor.measurements import Totals
+from unidense_pl.predictor.object_table import object_columns
 from unidense_pl.predictor.output_files import (
     Write,
     label_file,
@@ -71,9 +72,7 @@ class ImageFiles:
 
         tables.add(self.source, self.prediction.trust, self.totals.row(objects))
         if objects is not None and isinstance(self.encoding, ObjectEncoding):
-            scene = self.prediction.scene
-            columns = object_columns(scene.bands.count)
-            tables.add_objects(self.source, columns, object_rows(objects, self.encoding, scene))
+            tables.add_objects(self.source, object_columns(objects, self.encoding, self.prediction.scene))
 
     def _label_marks(self) -> list[object]:
         return list(map(read_mark, self.targets.labels.values()))
@@ -125,7 +124,7 @@ class ImageFiles:
         return files.enter_context(opened)
 
     def _write_objects(self, files: ExitStack, encoding: ObjectEncoding) -> Objects:
-        objects = objects_of(self.classes, encoding.rim)
+        objects = encoding.objects(self.classes)
         count = len(objects.classes) - 1
         stored = ValueEncoding([0], [count], id_type(count))
         height, width = self.raster.size

@@ -1,19 +1,17 @@
 """What a prediction comes to in numbers: areas, counts and statistics, in physical units where the image has them."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from skimage import measure
 
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, ObjectEncoding, show
-from unidense_pl.labels.images import shown
 from unidense_pl.labels.objects import Objects
 from unidense_pl.labels.rasters.raster import Array, Raster
-from unidense_pl.labels.scene import Scene
 
 Row = dict[str, object]
+MERCATORS = 3857, 3395  # EPSG codes
+EARTH_RADIUS = 6_378_137
 UNITS = ("um", 1e-6, 1e-4), ("mm", 1e-3, 1e-2), ("m", 1.0, math.inf)  # each in metres, and for pixels up to what size
 
 
@@ -26,12 +24,21 @@ class Ruler(NamedTuple):
     def of(cls, raster: Raster) -> "Ruler":
         if raster.pixel_size is None:
             return cls("pixel", 1, 1)
-        down, across = raster.pixel_size
+        down, across = (side * _true_scale(raster) for side in raster.pixel_size)
         unit, metres = next((unit, metres) for unit, metres, most in UNITS if down < most)
         return cls(unit, down / metres, across / metres)
 
     def area(self, pixels: int) -> float:
         return pixels * self.down * self.across
+
+
+def _true_scale(raster: Raster) -> float:
+    """Mercator's metres are longer than the ground's, by more with the distance from the equator."""
+    place = raster.place
+    if place is None or not place.crs or not place.transform or place.crs.to_epsg() not in MERCATORS:
+        return 1.0
+    _, north = place.transform @ (raster.size[1] / 2, raster.size[0] / 2)
+    return 1 / math.cosh(north / EARTH_RADIUS)
 
 
 def class_names(encoding: ClassEncoding) -> list[str]:
@@ -92,41 +99,3 @@ class Totals:
             for channel in range(len(low))
             for name, values in figures.items()
         }
-
-
-def object_columns(bands: int) -> list[str]:
-    shape = "unit", "area", "perimeter", "length", "width", "eccentricity", "at edge"
-    return ["id", "class", "x", "y", "map x", "map y", *shape, *(f"mean of band {n + 1}" for n in range(bands))]
-
-
-def object_rows(objects: Objects, encoding: ObjectEncoding, scene: Scene) -> Iterator[list[object]]:
-    """In the order of `object_columns`. `x` and `y` are in pixels from the image's top left corner."""
-    raster = scene.raster
-    ruler = Ruler.of(raster)
-    transform = raster.place and raster.place.transform
-    means = _band_means(objects.ids, scene)
-    for region in measure.regionprops(objects.ids, spacing=(ruler.down, ruler.across)):
-        x = float(region.centroid[1]) / ruler.across + 0.5
-        y = float(region.centroid[0]) / ruler.down + 0.5
-        on_map = transform @ (x, y) if transform else (None, None)
-        perimeter = measure.perimeter_crofton(region.image) * ruler.area(1) ** 0.5
-        shape = region.area, perimeter, region.axis_major_length, region.axis_minor_length, region.eccentricity
-        top, left, bottom, right = region.bbox
-        at_edge = 0 in (top, left) or bottom == raster.size[0] or right == raster.size[1]
-        name = encoding.object_classes[objects.classes[region.label] - 1]
-        yield [region.label, name, x, y, *on_map, ruler.unit, *map(float, shape), int(at_edge), *means[region.label]]
-
-
-def _band_means(ids: Array, scene: Scene) -> list[list[float | None]]:
-    """For each id, in the file's own numbers."""
-    planes = list(shown(scene.raster).transpose(2, 0, 1))
-    if len(planes) == 1:
-        planes *= 3
-    if scene.raster.alpha:
-        planes.append(scene.raster.array[..., -1])
-    inside = ids > 0
-    owners = ids[inside]
-    areas = np.bincount(owners, minlength=1).clip(min=1)
-    means = [np.bincount(owners, plane[inside], minlength=1) / areas for plane in planes[: scene.bands.count]]
-    absent = [None] * (scene.bands.count - len(means))
-    return [[*own, *absent] for own in np.transpose(means).tolist()]

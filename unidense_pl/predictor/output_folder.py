@@ -75,7 +75,8 @@ class OutputFolder:
 
     def check_untouched(self, source: Path) -> None:
         """That nobody has corrected this image's earlier prediction."""
-        for path in self._earlier(self.targets[source].labels.values()):
+        targets = self.targets[source]
+        for path in self._earlier([*targets.labels.values(), targets.cutout]):
             mark = read_mark(path)
             if mark and mark.pixels and not is_unchanged(path, mark):
                 raise UserError(f"{path} was changed after it was predicted, so it is kept. Move it to predict anew.")

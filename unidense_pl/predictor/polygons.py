@@ -11,6 +11,7 @@ from scipy import ndimage
 from skimage import measure
 
 from unidense_pl.labels.annotations.drawing import BACKGROUND, name_key
+from unidense_pl.labels.annotations.labelme import NAMES_ARE_IDS
 from unidense_pl.labels.encodings import ClassEncoding, ObjectEncoding
 from unidense_pl.labels.objects import Objects
 from unidense_pl.labels.rasters.gdal import gdal
@@ -18,7 +19,8 @@ from unidense_pl.labels.rasters.raster import Array, Raster
 from unidense_pl.predictor.measurements import class_names
 
 TOLERANCES = 2.0, 1.4, 1.0, 0.7, 0.4  # in pixels. An outline takes the first that keeps enough of its area's shape
-LEAST_IOU = 0.985
+OUTLINE_IOUS = 0.985, 0.997, 1.0  # what is enough: the first with which thin classes keep their shape too
+CLASS_IOU = 0.975
 UNDERLAP = 2  # a class reaches this many pixels under those that are drawn after it, so that no gap opens between them
 LABELME_VERSION = "5.5.0"
 HOLE = "_background_"  # LabelMe's name
@@ -79,15 +81,23 @@ def labelme(areas: Areas, image: Path, file: Path) -> dict[str, Any]:
             "shape_type": "polygon",
             "flags": {},
         }
-        for number, points in _outlines(areas)
+        for number, points in _simple_outlines(areas)
     ]
     height, width = areas.numbers.shape
     path = Path(os.path.relpath(image.resolve(), file.parent.resolve())).as_posix()
     about_image = {"imagePath": path, "imageData": None, "imageHeight": height, "imageWidth": width}
-    return {"version": LABELME_VERSION, "flags": {}, "shapes": shapes, **about_image}
+    return {"version": LABELME_VERSION, "flags": {}, "shapes": shapes, **about_image, NAMES_ARE_IDS: True}
 
 
-def _outlines(areas: Areas) -> Iterator[tuple[int, Array]]:
+def _simple_outlines(areas: Areas) -> list[tuple[int, Array]]:
+    for least_iou in OUTLINE_IOUS:
+        outlines = list(_outlines(areas, least_iou))
+        if areas.are_objects or _worst_overlap(areas.numbers, _drawn(outlines, areas.numbers.shape)) >= CLASS_IOU:
+            break
+    return outlines
+
+
+def _outlines(areas: Areas, least_iou: float) -> Iterator[tuple[int, Array]]:
     """LabelMe's polygons have no holes, so an area comes before those inside it, which may be background."""
     pieces = measure.label(areas.numbers, background=-1, connectivity=1)
     boxes = ndimage.find_objects(pieces)
@@ -107,23 +117,34 @@ def _outlines(areas: Areas) -> Iterator[tuple[int, Array]]:
             own = ndimage.binary_dilation(own, iterations=UNDERLAP, mask=later)
         filled = ndimage.binary_fill_holes(own, np.ones((3, 3)))
         covered[box][filled] = numbers[piece] > 0
-        yield int(numbers[piece]), _outline(filled) + (box[1].start, box[0].start)  # noqa: RUF005 (arrays)
+        yield int(numbers[piece]), _outline(filled, least_iou) + (box[1].start, box[0].start)  # noqa: RUF005 (arrays)
 
 
-def _outline(filled: Array) -> Array:
+def _outline(filled: Array, least_iou: float) -> Array:
     """[points, 2], as x and y. It runs through the outermost pixels, which LabelMe counts as inside."""
     contour = max(measure.find_contours(np.pad(filled, 1), 0.99), key=len)
     exact = contour.round()[:, ::-1] - 1
     exact = exact[np.r_[True, np.diff(exact, axis=0).any(1)]]
     for tolerance in TOLERANCES:
         points = measure.approximate_polygon(exact, tolerance)[:-1]
-        if len(points) >= 3 and _overlap(points, filled) >= LEAST_IOU:
-            return points
+        if len(points) >= 3:
+            drawn = _drawn([(1, points)], filled.shape) > 0
+            if (drawn & filled).sum() >= least_iou * (drawn | filled).sum():
+                return points
     return np.resize(exact, (max(3, len(exact) - 1), 2))
 
 
-def _overlap(points: Array, filled: Array) -> float:
-    canvas = Image.new("1", filled.shape[::-1])
-    ImageDraw.Draw(canvas).polygon(points.ravel().tolist(), 1, 1)
-    drawn = np.asarray(canvas)
-    return float((drawn & filled).sum() / (drawn | filled).sum())
+def _drawn(outlines: Sequence[tuple[int, Array]], size: Sequence[int]) -> Array:
+    canvas = Image.new("I", (size[1], size[0]))
+    pen = ImageDraw.Draw(canvas)
+    for number, points in outlines:
+        pen.polygon(points.ravel().tolist(), number, number)
+    return np.asarray(canvas)
+
+
+def _worst_overlap(numbers: Array, drawn: Array) -> float:
+    both, ours, theirs = (
+        np.bincount(pixels.ravel(), minlength=numbers.max() + 1)
+        for pixels in (numbers[numbers == drawn], numbers, drawn)
+    )
+    return float((both[ours > 0] / (ours + theirs - both)[ours > 0]).min())

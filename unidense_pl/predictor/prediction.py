@@ -10,7 +10,6 @@ from torch import Tensor
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, Encoding, ObjectEncoding
-from unidense_pl.labels.objects import objects_of
 from unidense_pl.labels.rasters.raster import MAX_PIXELS, Array, Size, Window, nearest
 from unidense_pl.labels.scene import Scene
 from unidense_pl.predictor.tiling import Axis, blend
@@ -130,7 +129,7 @@ def with_objects(encoding: Encoding, decided: Array) -> Array:
     """Puts the ids before a whole image's zones. Other kinds stay as they are."""
     if not isinstance(encoding, ObjectEncoding):
         return decided
-    return np.dstack([objects_of(decided[..., 0], encoding.rim).ids, decided])
+    return np.dstack([encoding.objects(decided[..., 0]).ids, decided])
 
 
 def id_type(objects: int) -> str:

@@ -8,7 +8,7 @@ from statistics import fmean, median
 import torch
 from torch import Tensor
 
-from unidense_pl.labels.encodings import ClassEncoding
+from unidense_pl.labels.encodings import ClassEncoding, ObjectEncoding
 from unidense_pl.labels.rasters.raster import name_of, nearest
 from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.support import Support
@@ -34,19 +34,22 @@ CALIBRATION_SIDE = 96
 
 @dataclass(frozen=True)
 class SelfCheck:
-    estimate: Scores | None = None  # unless there is only one image, or near-duplicates of one
+    estimate: Scores | None = None  # unless there is only one image
     learned: bool = True
     doubtful: Sequence[str] = ()  # images whose labels disagree with the rest
+    one_scene: bool = False
     sharpness: float = 1.0  # the factor on the logits that gives the best probabilities
 
     def lines(self) -> list[str]:
         if self.estimate is None:
-            return ["There is no estimate of the error: that takes labels of two images that are not nearly the same."]
+            return ["There is no estimate of the error: that takes labels of two images."]
         scores = self.estimate
         lines = [
             f"Estimated error ({scores.measure}) on {scores.images} held-out images: {figure(scores.error)}. "
             f"A constant's is {figure(scores.constant)}."
         ]
+        if self.one_scene:
+            lines.append("Most images are nearly the same, so any estimate holds only for more of that scene.")
         if not self.learned:
             lines.append(
                 "NOTHING WAS LEARNED: a held-out label is matched as well by a constant, or by another image's "
@@ -67,7 +70,7 @@ def check(viewer: Viewer, support: Support, held_out: Mapping[int, Tensor]) -> S
     doubtful = [n for n in own if learned and own[n] > max(outlying, NO_BETTER * rivals[n], SURE_GAIN * constant[n])]
     names = dict.fromkeys(_name(support, index) for index in doubtful)
     estimate, sharpness = _refined_scores(viewer, support, held_out)
-    return SelfCheck(estimate, learned, list(names), sharpness)
+    return SelfCheck(estimate, learned, list(names), support.is_one_scene, sharpness)
 
 
 def _name(support: Support, index: int) -> str:
@@ -124,8 +127,9 @@ def _refined_scores(viewer: Viewer, support: Support, held_out: Mapping[int, Ten
         truth = support.truth(index)
         zoom = min(1, SCORED_SIDE / math.prod(truth.shape[:2]) ** 0.5)
         size = [max(1, round(side * zoom)) for side in truth.shape[:2]]
+        small = nearest(truth, size) if isinstance(encoding, ObjectEncoding) else support.resized(index, size)
         decided = decide(encoding, resize(maps[..., :rows, :columns].contiguous(), size)[0])
-        tally.add(with_objects(encoding, decided), nearest(truth, size), scene.holes())
+        tally.add(with_objects(encoding, decided), small, scene.holes())
     return tally.scores(), float(SHARPNESSES[losses.argmin()]) if losses.any() else 1.0
 
 

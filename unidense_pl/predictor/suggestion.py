@@ -19,6 +19,7 @@ from unidense_pl.predictor.base_weights import Base
 from unidense_pl.predictor.centroids import k_means
 from unidense_pl.predictor.folder_prediction import readable
 from unidense_pl.predictor.multiscale import Plan, Viewer
+from unidense_pl.predictor.output_files import read_mark
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.resemblance import SIDE, tokens_of
 
@@ -54,6 +55,9 @@ def suggest(
     sources, others = list_images(Path(images).expanduser())
     if others:
         say(other_files(others))
+    if predictions := set(filter(read_mark, sources)):
+        say(f"Left out {len(predictions)} files that predict wrote, such as {min(predictions)}.")
+        sources = [source for source in sources if source not in predictions]
     if len(sources) > MOST_IMAGES:
         say(f"Considering {MOST_IMAGES} of the {len(sources)} images, evenly spread by name.")
         sources = _spread(sources, MOST_IMAGES)

@@ -2,7 +2,8 @@
 
 import csv
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import chain, count
 from pathlib import Path
 
@@ -35,9 +36,10 @@ class Tables:
         if trust.is_unfamiliar:
             self.unfamiliar.append((trust.familiarity or 0, source))
 
-    def add_objects(self, source: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def add_objects(self, source: Path, columns: Mapping[str, Sequence[object]]) -> None:
         self.object_columns = ["image", *columns]
         name = self.folder.name_of(source)
+        rows = zip(*columns.values(), strict=True)
         csv.writer(self.object_rows).writerows(map(_cell, (name, *row)) for row in rows)
 
     def write(self) -> None:
@@ -45,11 +47,11 @@ class Tables:
             if not self.rows:
                 return
             fresh = {row[0] for row in self.rows}
-            earlier = [row for row in self._earlier_rows(SUMMARY) if row[0] not in fresh and self._is_there(row[0])]
+            stays = cache(lambda image: image not in fresh and self._is_there(image))
+            earlier = [row for row in self._earlier_rows(SUMMARY) if stays(row[0])]
             self._replace(SUMMARY, self.columns, sorted([*earlier, *self.rows], key=_trustworthiness))
             if self.object_columns:
-                kept = {row[0] for row in earlier}
-                earlier_objects = (row for row in self._earlier_rows(OBJECTS) if row[0] in kept)
+                earlier_objects = (row for row in self._earlier_rows(OBJECTS) if stays(row[0]))
                 self.object_rows.seek(0)
                 self._replace(OBJECTS, self.object_columns, chain(earlier_objects, csv.reader(self.object_rows)))
             else:
@@ -91,7 +93,7 @@ class Tables:
 
 def _cell(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:.10g}" if abs(value) >= 1000 else f"{value:.6g}"  # places on a map need their digits
+        return f"{value:.10g}" if abs(value) >= 1000 else f"{value:.6g}"
     return "" if value is None else str(inert(value)).encode(errors="replace").decode()
 
 

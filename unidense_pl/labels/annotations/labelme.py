@@ -9,10 +9,19 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from unidense_pl.labels.annotations.drawing import UNLABELLED, Drawing, Drawings, name_key, number_names, parsing
+from unidense_pl.labels.annotations.drawing import (
+    BACKGROUND,
+    UNLABELLED,
+    Drawing,
+    Drawings,
+    name_key,
+    number_names,
+    parsing,
+)
 from unidense_pl.labels.rasters.raster import Array, Size
 
 IGNORE = "__ignore__"
+NAMES_ARE_IDS = "namesAreIds"  # a key that `predict` writes, and that LabelMe keeps
 # As LabelMe's own export draws them.
 LINE_WIDTH = 10
 POINT_RADIUS = 5
@@ -41,6 +50,10 @@ def read_labelme(contents: dict[Path, Any], folder: Path) -> Drawings:
         with parsing(file):
             used |= {shape["label"].strip() for shape in content["shapes"]}
     names, ids, remarks = number_names(name for name in used if name_key(name) != IGNORE)
+    numbers = [name for name in names.values() if name != BACKGROUND]
+    if any(content.get(NAMES_ARE_IDS) for content in contents.values()) and all(map(str.isdecimal, numbers)):
+        names = {0: BACKGROUND} | {int(name): name for name in numbers}
+        ids = {BACKGROUND: 0.0} | {name: float(name) for name in numbers}
     ids[IGNORE] = UNLABELLED
     drawings = []
     for file, content in contents.items():
