@@ -57,7 +57,7 @@ def objects_of(zones: Array, rim: int, speck: float = SPECK) -> Objects:
     foreground = zones > 0
     cores = _without_specks(measure.label(foreground & (zones != rim), connectivity=1), speck)
     ids = segmentation.watershed(np.zeros(zones.shape, np.uint8), cores, mask=foreground)
-    coreless = measure.label(foreground & (ids == 0))
+    coreless = measure.label(foreground & (ids == 0), connectivity=1)
     ids = _without_specks(np.where(coreless > 0, coreless + cores.max(), ids), speck)
     return Objects(ids, classes_of(ids, zones, rim))
 

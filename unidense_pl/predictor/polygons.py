@@ -77,7 +77,8 @@ def labelme(areas: Areas, image: Path, file: Path) -> dict[str, Any]:
         {
             "label": areas.names[number],
             "points": points.tolist(),
-            "group_id": number if areas.are_objects and number else None,
+            "group_id": None,  # a user's copy of a polygon would keep its group, and stay the same object
+            "description": f"id {number}" if areas.are_objects and number else "",
             "shape_type": "polygon",
             "flags": {},
         }
