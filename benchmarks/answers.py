@@ -54,7 +54,9 @@ def strangers(summary: Path) -> str:
         [int(row["unfamiliar"]) for row in rows if row["image"].startswith("stranger") == wanted]
         for wanted in (False, True)
     )
-    return f"strangers in rows {places}, {sum(strange)} called unfamiliar, as are {sum(own)} of its own {len(own)}"
+    lowest = ", ".join(sorted(row["familiarity"][:4] for row in rows)[: 2 * STRANGERS])
+    called = f"{sum(strange)} called unfamiliar, as are {sum(own)} of its own {len(own)}"
+    return f"strangers in rows {places}, {called}; the lowest familiarities are {lowest}"
 
 
 def classes_from_files(predictor: unidense_pl.Predictor, folder: Path, out: Path) -> str:
@@ -74,7 +76,8 @@ def classes_from_files(predictor: unidense_pl.Predictor, folder: Path, out: Path
         mask = planes.argmax(0)
         tally.add(mask[..., None], labelled.stored(index))
         (drawing,) = read_drawings([out / "polygons" / name.with_suffix(".json")], out).drawings
-        drawn = np.array([numbers[name] for name in drawing.names.values()])[drawing.draw().pixels[..., 0].astype(int)]
+        ids = drawing.draw().pixels[..., 0]
+        drawn = np.select([ids == own for own in drawing.names], [numbers[name] for name in drawing.names.values()])
         for number in range(len(encoding.codes)):
             overlaps[:, number] += [join(drawn == number, mask == number).sum() for join in (np.minimum, np.maximum)]
         truth = tally.expected(labelled.stored(index))[..., 0]
@@ -113,7 +116,8 @@ def measure(folder: Path, others: Sequence[Path], scratch: Path) -> None:
     else:
         truth = f"{predictor.evaluate(folder / 'query', report=None).error:.4g}"
     print(f"== {folder.name}: estimated error {predictor.estimate.error:.4g}, true {truth}")
-    print(f"== {folder.name}: {strangers(out / 'summary.csv')}", flush=True)
+    limit = predictor.familiarity.usual / predictor.familiarity.limit
+    print(f"== {folder.name}: {strangers(out / 'summary.csv')}, and the limit is {limit:.2f}", flush=True)
     print(f"== {folder.name}: shuffled labels {'are' if notices_shuffling(folder) else 'are NOT'} noticed", flush=True)
 
 
