@@ -16,7 +16,8 @@ from unidense_pl.predictor.centroids import k_means
 MOST_SIDE = 32  # of the grid of tokens that are compared
 MOST_WIDTH = 768  # of their features, of which the deepest come first
 CENTROIDS = 256  # for all support images together
-MARGIN = 1.3  # an image is unfamiliar from this many times the distance of the strangest support image
+MARGIN = 1.3  # an image is unfamiliar from this many times the distance of the strangest support image,
+LEAST_MARGIN = 1.5  # and of the typical one, since ten images may happen to be very much alike
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Familiarity:
         for index in seen:
             others = [own[other] for other in seen if groups[other] != groups[index]]
             distances.append(_distance(tokens[index], torch.cat(others)))
-        return cls(torch.cat(list(own.values())).half(), median(distances), MARGIN * max(distances))
+        usual = median(distances)
+        limit = max(MARGIN * max(distances), LEAST_MARGIN * usual)
+        return cls(torch.cat(list(own.values())).half(), usual, limit)
 
     def distance(self, seen: Sequence[Features]) -> float:
         tokens = _tokens(seen)
