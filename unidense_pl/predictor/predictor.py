@@ -205,7 +205,8 @@ def _assembled(record: dict[str, Any], tensors: dict[str, Tensor], base: Base) -
     ignore = None if record["ignore"] is None else [tuple(code) for code in record["ignore"]]
     scale = record["scale"] and Scale.from_record(record["scale"])
     centroids = tensors.pop(CENTROIDS, None)
-    familiarity = Familiarity(tensors.pop(FAMILIAR), **record["distances"]) if "distances" in record else None
+    familiar = tensors.pop(FAMILIAR, None)
+    familiarity = None if familiar is None else Familiarity(familiar, **record["distances"])
     sharpness = record.get("sharpness", 1.0)
     predictor = Predictor(viewer, base.identity, encoding, bands, ignore, scale, centroids, familiarity, sharpness)
     if missing := predictor._own_tensors().keys() - tensors.keys() - {CENTROIDS, FAMILIAR}:
