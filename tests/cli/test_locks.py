@@ -10,6 +10,7 @@ from helpers import cli, finish, refusal, spawn
 
 from unidense_pl.files import atomic
 from unidense_pl.locks import FOLDER_LOCK, sole_writer
+from unidense_pl.predictor.ledger import NAME as LEDGER
 
 HOLDER = """
 import sys, time
@@ -41,7 +42,8 @@ def test_a_folder_in_use_is_refused_until_its_writer_is_killed(command, tiny, ra
         holder.kill()
         holder.wait()
     cli(command, *arguments)
-    assert list(folder.glob("[!.]*")) and not list(folder.rglob(".*"))
+    hidden = [path.name for path in folder.rglob(".*")]
+    assert list(folder.glob("[!.]*")) and hidden == ([LEDGER] if command == "predict" else [])
 
 
 def test_a_run_that_another_wrote_in_the_meantime_is_kept(tiny, tmp_path, monkeypatch):

@@ -12,6 +12,8 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from scenes import scene
 
+from unidense_pl.predictor.ledger import NAME as LEDGER
+
 
 @pytest.fixture
 def images(tmp_path):
@@ -63,7 +65,7 @@ def test_nothing_of_another_task_stays(classes_task, task, images, tmp_path):
     assert "another task's predictions" in refusal("predict", task, images / "a.png", "--out", out)
     (images / "b.png").write_bytes(b"")
     assert "cannot read" in refusal("predict", task, images, "--out", out)
-    assert files(out) == ["a.png", "previews/a.png"]
+    assert files(out) == [LEDGER, "a.png", "previews/a.png", "summary.csv"]
 
 
 def test_earlier_output_is_no_input_and_other_files_are_named(classes_task, images, tmp_path, capsys):
@@ -72,11 +74,12 @@ def test_earlier_output_is_no_input_and_other_files_are_named(classes_task, imag
     long = "x" * 251
     shutil.copy(images / "a.png", images / f"{long}.png")
     cli("predict", classes_task, images, "--out", tmp_path / "out")
-    assert [name for name in files(tmp_path / "out") if "/" not in name] == ["a.png", "b.png", f"{long}.png"]
+    at_top = [name for name in files(tmp_path / "out") if "/" not in name]
+    assert at_top == [LEDGER, "a.png", "b.png", "summary.csv", f"{long}.png"]
     said = capsys.readouterr().out
     assert "scan.dcm" in said and "6 files that predict wrote" in said
     cli("predict", classes_task, images / "first", "--out", tmp_path / "chained")
-    assert files(tmp_path / "chained") == ["a.png", "b.png", "previews/a.png", "previews/b.png"]
+    assert files(tmp_path / "chained") == [LEDGER, "a.png", "b.png", "previews/a.png", "previews/b.png", "summary.csv"]
 
 
 def test_a_geotiff_that_does_not_fit_the_disk_is_not_kept(classes_task, tmp_path):

@@ -88,7 +88,7 @@ def test_a_backbone_from_a_folder_and_palette_masks(tiny_vit, tmp_path):
 def test_with_a_vits_checkpoint_only_the_task_is_stored(task):
     _, tensors = read_task(task)
     parts = {name.removeprefix("model.").split(".")[0] for name in tensors}
-    assert parts == {"routers", "readout", "embedding", "refiner", "centroids"}
+    assert parts == {"routers", "readout", "embedding", "refiner", "centroids", "familiar"}
     image, ids = scene(7)
     predicted = unidense_pl.load(task).predict(image)
     assert predicted.dtype == np.uint16 and np.abs(predicted - (ids * 900.0 + 100)).mean() < 150

@@ -38,6 +38,11 @@ class Ledger:
         return path.relative_to(self.folder).as_posix()
 
 
+def is_table(path: Path) -> bool:
+    """Of some earlier `predict`."""
+    return path.suffix == ".csv" and path.with_name(NAME).exists()
+
+
 def _checksum(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:16]

@@ -9,7 +9,7 @@ from unidense_pl.errors import UserError
 from unidense_pl.labels.listing import list_files, list_images, other_files
 from unidense_pl.labels.rasters.formats import open_raster
 from unidense_pl.predictor.interface import Remarks
-from unidense_pl.predictor.ledger import Ledger
+from unidense_pl.predictor.ledger import Ledger, is_table
 from unidense_pl.predictor.output_files import is_unchanged, needs_geotiff, read_mark
 
 PREVIEWS = "previews"
@@ -53,6 +53,7 @@ class OutputFolder:
         if images.is_dir() and out.resolve() == root.resolve():
             raise UserError(f"predictions would mix with the images in {root}. Choose another folder for --out.")
         sources, others = list_images(images)
+        others = [path for path in others if not is_table(path)]
         self.skipped = [other_files(others)] if others else []
         if images.is_dir():
             sources = self._without_predictions(sources, root)
