@@ -85,7 +85,7 @@ def test_a_later_version_is_refused(tmp_path):
 
 def test_version_2_resized_every_image_and_read_its_first_three_bands(classes_task, tmp_path, capsys):
     record, tensors = read_task(classes_task)
-    del tensors["centroids"]
+    del tensors["centroids"], tensors["familiar"]
     kept = {key: record[key] for key in ("base", "encoding", "plan", "ignore")}
     old = unidense_pl.load(write(tmp_path / "task", tensors, version=2, white=None, **kept))
     wide = np.hstack([scene(7)[0]] * 3)
