@@ -24,7 +24,6 @@ from unidense_pl.labels.listing import list_files
 from unidense_pl.labels.pairs import gather_pairs
 from unidense_pl.labels.survey import read_support
 from unidense_pl.predictor.folder_prediction import predict_folder
-from unidense_pl.predictor.measurements import class_names
 from unidense_pl.predictor.output_folder import Extras
 from unidense_pl.predictor.polygons import background_of
 from unidense_pl.predictor.scoring import scorer
@@ -65,7 +64,7 @@ def classes_from_files(predictor: unidense_pl.Predictor, folder: Path, out: Path
     pairs = gather_pairs(folder / "query", None, None)
     labelled = read_support(pairs, "classes", predictor.ignore)
     tally = scorer(encoding, labelled)
-    numbers = {name: number for number, name in enumerate(class_names(encoding))}
+    numbers = {name: number for number, name in enumerate(encoding.distinct_names)}
     background = background_of(encoding)
     numbers["background"] = -1 if background is None else background
     overlaps = np.zeros((2, len(encoding.codes)))

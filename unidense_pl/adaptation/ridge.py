@@ -49,7 +49,9 @@ class Ridge:
         with full_precision(self.device):
             targets = self.task.targets(labels)
             kernel = self.readout.kernel
-            each_view = (_moments(view, _pooled(targets, weights, view.fine.shape[-2:]), kernel) for view in views)
+            each_view = (
+                _moments(view, pooled_labels(targets, weights, view.fine.shape[-2:]), kernel) for view in views
+            )
             moments = reduce(torch.add, each_view)
         fold = self.groups.setdefault(self.images if group is None else group, len(self.groups)) % self.fold_count
         self.images += 1
@@ -121,7 +123,7 @@ def solve_readout(readout: Readout, task: Task, examples: Iterable[tuple[Feature
         readout.get_parameter("fine.bias").add_(shift)
 
 
-def _pooled(targets: Tensor, weights: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
+def pooled_labels(targets: Tensor, weights: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
     """On the features' grid, as weighted means, with the image's total weight unchanged."""
     if targets.shape[-2:] == size:
         return targets, weights

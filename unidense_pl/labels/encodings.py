@@ -16,6 +16,8 @@ from unidense_pl.labels.rasters.raster import Array
 from unidense_pl.tasks.rules import Range
 from unidense_pl.tasks.task import Classes, Strengths, Values
 
+LEAST_SHARE = 1e-4  # a rarer class counts as this common, which bounds its weight in the loss
+
 Kind = Literal["classes", "objects", "values", "normals"]
 
 
@@ -31,6 +33,11 @@ class ClassEncoding:
     @property
     def titles(self) -> list[str]:
         return [f"{show(code)} {self.names[n]}" if self.names else show(code) for n, code in enumerate(self.codes)]
+
+    @property
+    def distinct_names(self) -> list[str]:
+        """The names if they tell the classes apart, and otherwise the titles."""
+        return self.names if self.names and len(set(self.names)) == len(self.names) else self.titles
 
     @property
     def task(self) -> Classes:

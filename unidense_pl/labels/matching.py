@@ -33,16 +33,16 @@ class Pairs(NamedTuple):
     def report(self) -> list[str]:
         lines = list(self.remarks)
         if self.unpaired:
-            lines.append(f"Left out, having no partner: {_listed(self.unpaired)}")
+            lines.append(f"Left out, having no partner: {listed(self.unpaired)}")
         if self.blank:
             lines.append(
                 f"Left out {len(self.blank)} images with no annotation; if they show only background, pass --empty. "
-                f"They are: {_listed(self.blank)}"
+                f"They are: {listed(self.blank)}"
             )
         return lines
 
 
-def _listed(files: Sequence[object]) -> str:
+def listed(files: Sequence[object]) -> str:
     unlisted = len(files) - MOST_LISTED
     return ", ".join(map(str, files[:MOST_LISTED])) + (f", and {unlisted} more" if unlisted > 0 else "")
 

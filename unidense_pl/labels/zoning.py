@@ -8,7 +8,7 @@ import numpy as np
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.annotations.drawing import BACKGROUND, UNNAMED, name_key
-from unidense_pl.labels.encodings import ObjectEncoding
+from unidense_pl.labels.encodings import LEAST_SHARE, ObjectEncoding
 from unidense_pl.labels.label import Label
 from unidense_pl.labels.mask_classes import Code, known_pixels
 from unidense_pl.labels.objects import SPECK, at_edge, classes_of, objects_in_mask, zones_of
@@ -20,7 +20,6 @@ MOST_CLASSES = 254  # with the background and the rim, a zone's number fits a by
 SMALL = 0.1  # the quantile of a class's areas at which its objects count as small
 MANY = 20  # objects in a label
 LEAST_AREA = 3  # in pixels, of the median one among so many
-LEAST_SHARE = 1e-4  # a rarer zone counts as this common, which bounds its weight
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unidense_pl.labels.encodings import ClassEncoding, Encoding, ObjectEncoding, show
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, ObjectEncoding
 from unidense_pl.labels.objects import Objects
 from unidense_pl.labels.rasters.raster import Array, Raster
 
@@ -41,12 +41,6 @@ def _true_scale(raster: Raster) -> float:
     return 1 / math.cosh(north / EARTH_RADIUS)
 
 
-def class_names(encoding: ClassEncoding) -> list[str]:
-    if encoding.names and len(set(encoding.names)) == len(encoding.names):
-        return encoding.names
-    return encoding.titles if encoding.names else list(map(show, encoding.codes))
-
-
 class Totals:
     """Over the parts of one image, without its pixels that have no data."""
 
@@ -76,7 +70,7 @@ class Totals:
             return self._statistics(np.array(self.encoding.low))
         row: Row = {"unit": self.ruler.unit}
         if objects is None:
-            for name, pixels in zip(class_names(self.encoding), self.class_pixels.tolist(), strict=True):
+            for name, pixels in zip(self.encoding.distinct_names, self.class_pixels.tolist(), strict=True):
                 row |= self._cover(f" of {name}", pixels)
             return row
         assert isinstance(self.encoding, ObjectEncoding)

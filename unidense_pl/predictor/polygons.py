@@ -16,7 +16,6 @@ from unidense_pl.labels.encodings import ClassEncoding, ObjectEncoding
 from unidense_pl.labels.objects import Objects
 from unidense_pl.labels.rasters.gdal import gdal
 from unidense_pl.labels.rasters.raster import Array, Raster
-from unidense_pl.predictor.measurements import class_names
 
 TOLERANCES = 2.0, 1.4, 1.0, 0.7, 0.4  # in pixels. An outline takes the first that keeps enough of its area's shape
 OUTLINE_IOUS = 0.985, 0.997, 1.0  # what is enough: the first with which thin classes keep their shape too
@@ -46,7 +45,7 @@ def areas_of(encoding: ClassEncoding, decided: Array, objects: Objects | None, h
     numbers[decided == background_of(encoding)] = 0
     if holes is not None:
         numbers[holes] = 0
-    return Areas(numbers, [HOLE, *class_names(encoding)], False)
+    return Areas(numbers, [HOLE, *encoding.distinct_names], False)
 
 
 def is_map(raster: Raster) -> bool:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from unidense_pl.adaptation.ridge import pooled_labels
 from unidense_pl.labels.encodings import ClassEncoding, ObjectEncoding
 from unidense_pl.labels.rasters.raster import name_of, nearest
 from unidense_pl.labels.scene import Scene
@@ -90,10 +92,8 @@ def _errors(support: Support, held_out: Mapping[int, Tensor]) -> list[dict[int, 
     truths = {}
     for index, maps in held_out.items():
         label = support.label(index, maps.shape[-2:])
-        weights = task.pixel_weights(label)
-        pool = torch.nn.AdaptiveAvgPool2d((size[0], size[1]))
-        outputs[index] = pool(maps.float().cpu())
-        truths[index] = pool(task.targets(label) * weights) / pool(weights).clamp_min(1e-9), pool(weights)
+        outputs[index] = F.adaptive_avg_pool2d(maps.float().cpu(), (size[0], size[1]))
+        truths[index] = pooled_labels(task.targets(label), task.pixel_weights(label), size)
     total = sum((targets * weights).sum((2, 3), keepdim=True) for targets, weights in truths.values())
     mean = total / max(1e-9, sum(float(weights.sum()) for _, weights in truths.values()))
 

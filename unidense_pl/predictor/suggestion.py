@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from unidense_pl.adaptation.fewshot import task_model
+from unidense_pl.data.episodes import spread_evenly
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import Device, best_precision, chosen_device
 from unidense_pl.labels.bands import Bands
@@ -60,7 +61,7 @@ def suggest(
         sources = [source for source in sources if source not in predictions]
     if len(sources) > MOST_IMAGES:
         say(f"Considering {MOST_IMAGES} of the {len(sources)} images, evenly spread by name.")
-        sources = _spread(sources, MOST_IMAGES)
+        sources = [sources[row] for row in spread_evenly(np.arange(len(sources)), MOST_IMAGES)]
 
     viewer = task.viewer if task else _plain_viewer(backbone, device)
     failures: list[str] = []
@@ -112,7 +113,3 @@ def _cover(parts: Sequence[Tensor], known: Tensor | None, count: int) -> list[in
         chosen.append(int(worth.argmax()))
         covered = torch.maximum(covered, offers[chosen[-1]])
     return chosen
-
-
-def _spread(sources: Sequence[Path], count: int) -> list[Path]:
-    return [sources[place] for place in np.linspace(0, len(sources) - 1, count).round().astype(int)]

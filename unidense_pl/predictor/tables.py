@@ -8,6 +8,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from unidense_pl.files import atomic_path
+from unidense_pl.labels.matching import listed
 from unidense_pl.predictor.measurements import Row
 from unidense_pl.predictor.output_folder import EARLIER, OutputFolder
 from unidense_pl.predictor.trust import Trust
@@ -16,7 +17,6 @@ from unidense_pl.spreadsheets import inert
 SUMMARY = "summary.csv"
 OBJECTS = "objects.csv"
 TRUST_COLUMNS = "image", "unfamiliar", "familiarity", "confidence"
-MOST_NAMED = 20
 
 
 class Tables:
@@ -60,9 +60,8 @@ class Tables:
     def warnings(self) -> list[str]:
         if not self.unfamiliar:
             return []
-        names = [str(source) for _, source in sorted(self.unfamiliar)]
-        more = f", and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-        return [f"Unlike the support images, so check their predictions: {', '.join(names[:MOST_NAMED])}{more}"]
+        sources = [source for _, source in sorted(self.unfamiliar)]
+        return [f"Unlike the support images, so check their predictions: {listed(sources)}"]
 
     def _is_there(self, cell: str) -> bool:
         return any(map(self.folder.has_prediction, {cell, cell.removeprefix("'")}))

@@ -9,14 +9,12 @@ import numpy as np
 from unidense_pl.data.own.labelled import LabelFacts
 from unidense_pl.data.own.tasks_file import TaskEntry
 from unidense_pl.errors import UserError
-from unidense_pl.labels.encodings import ClassEncoding, Encoding, NormalEncoding, show
+from unidense_pl.labels.encodings import LEAST_SHARE, ClassEncoding, Encoding, NormalEncoding, show
 from unidense_pl.labels.inference import parse_ignore
 from unidense_pl.labels.support import Support
 from unidense_pl.tasks.benchmark import MASK_THRESHOLD, MEAN_IOU, BenchmarkTask
 from unidense_pl.tasks.rules import BinaryMaps, Rule
 from unidense_pl.tasks.task import Masks
-
-LEAST_SHARE = 1e-4  # a rarer class counts as this common, which bounds its weight in the loss
 
 
 def listed_classes(entry: TaskEntry, support: Support) -> dict[str, int]:
@@ -31,15 +29,9 @@ def listed_classes(entry: TaskEntry, support: Support) -> dict[str, int]:
         number = _class_number(word, support, encoding)
         if number in found.values():
             raise UserError(f"`classes` has the class {word} twice.")
-        unnamed = entry.name if len(entry.classes) == 1 and not encoding.names else _titles(encoding)[number]
+        unnamed = entry.name if len(entry.classes) == 1 and not encoding.names else encoding.distinct_names[number]
         found[title or unnamed] = number
     return found
-
-
-def _titles(encoding: ClassEncoding) -> list[str]:
-    if encoding.names and len(set(encoding.names)) == len(encoding.names):
-        return encoding.names
-    return encoding.titles
 
 
 def _class_number(word: str, support: Support, encoding: ClassEncoding) -> int:
@@ -81,7 +73,7 @@ def define_task(entry: TaskEntry, encoding: Encoding, listed: dict[str, int], **
         masks = Masks(len(listed), MASK_THRESHOLD, flippable=entry.flip)
         return replace(whole, kind=masks, rule=BinaryMaps(tuple(listed.values())), classes=listed)
     if isinstance(encoding, ClassEncoding):
-        return replace(whole, classes={title: number for number, title in enumerate(_titles(encoding))})
+        return replace(whole, classes={title: number for number, title in enumerate(encoding.distinct_names)})
     if isinstance(encoding, NormalEncoding):
         return replace(whole, metrics=("true_angle",))
     return replace(whole, rule=encoding.rule, metrics=("mae", "true_rmse"))
