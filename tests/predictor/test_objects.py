@@ -10,9 +10,10 @@ from helpers import SHARED, cli, needs_shared, refusal
 from PIL import Image
 from scenes import cells, rows_of, write_cells
 from scipy.ndimage import gaussian_filter
-from skimage import measure
+from skimage import draw, measure
 
 import unidense_pl
+from unidense_pl.labels.crowding import with_crowds
 from unidense_pl.labels.encodings import ObjectEncoding
 from unidense_pl.labels.objects import Objects, objects_of, zones_of
 from unidense_pl.labels.pairs import gather_pairs
@@ -229,3 +230,24 @@ def test_real_nuclei_are_counted(tmp_path):
     scores = unidense_pl.adapt(nuclei / "support").evaluate(nuclei / "query")
     assert scores.error < 0.29
     assert scores.overall["objects"] == pytest.approx(scores.overall["true objects"], rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_crowded_copies_have_more_objects_that_touch_and_labels_that_fit_their_pixels(seed):
+    ids = np.zeros((90, 120), np.uint16)
+    for number, (row, column) in enumerate([(20, 25), (60, 60), (30, 95)], 1):
+        ids[draw.disk((row, column), 6 + number)] = number
+    images = [np.roll(np.uint8(ids * 70 + 10), shift, 1) for shift in (0, 9)]
+    masks = [np.roll(ids, shift, 1) for shift in (0, 9)]
+    for mask in masks:
+        mask[:8] = 999
+    support = understood(kind="objects", ignore=[(999,)], images=images, labels=masks)
+    taught = with_crowds(support, seed)
+    assert len(taught) == 4 and sorted(taught.groups[2:]) == sorted(support.groups)
+    for index in (2, 3):
+        crowded, zones = taught.truth(index).transpose(2, 0, 1)
+        grey = (255 * taught.image(index, ids.shape)[0, 0]).round().numpy()
+        assert len(np.unique(crowded)) > 10 and measure.label(crowded > 0).max() <= 3
+        assert ((grey > 10) == (crowded > 0)).all()
+        assert all(len(np.unique(grey[crowded == number])) == 1 for number in np.unique(crowded))
+        assert np.isnan(zones[:8]).all() and not np.isnan(zones[8:]).any()

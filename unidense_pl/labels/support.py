@@ -58,6 +58,7 @@ class Support:
     zeros: float  # the share of values that are 0, unless the user has said what that means
     remark: str = ""  # on the labels' nodata value and the images' depths
     layouts: Sequence[Layout] = ()  # of the images as they were read, before any `take`
+    given_groups: Sequence[int] = ()  # in place of those that comparing the images would find
 
     def __len__(self) -> int:
         return len(self.images)
@@ -133,6 +134,8 @@ class Support:
     @cached_property
     def groups(self) -> list[int]:
         """A number for each image, from 0 up. Near-duplicates share one, unless too little would be left to learn."""
+        if self.given_groups:
+            return list(self.given_groups)
         return list(range(len(self))) if self.is_one_scene else self._alike
 
     @cached_property

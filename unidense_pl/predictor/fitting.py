@@ -12,6 +12,7 @@ from unidense_pl.adaptation.fewshot import embed, learn_task, seeded_weights, ta
 from unidense_pl.adaptation.ridge import Ridge
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import best_precision
+from unidense_pl.labels.crowding import with_crowds
 from unidense_pl.labels.encodings import ClassEncoding
 from unidense_pl.labels.support import Support
 from unidense_pl.models.network import TaskModel
@@ -57,25 +58,29 @@ def fit(
             with seeded_weights(seed):
                 model.readout = mixer.to(device).widened(model.readout)
         viewer = Viewer(model, plan, mixer=mixer).eval()
-        held_out, familiarity = _solve_readout(viewer, support, seed, verbose)
+        taught = with_crowds(support, seed)
+        held_out, seen = _solve_readout(viewer, taught, verbose)
+        real = [index for index in held_out if index < len(support)]
+        familiarity = Familiarity.of({index: seen[index] for index in real}, support.groups, seed)
+        del seen
         if viewer.plan != plan:
             flip = False
             if report:
                 report("A mirror would change these values, as it does a direction, so none is used.")
-        viewer.refiner = train_refiner(support, held_out, viewer.plan, flip, seed, verbose)
+        viewer.refiner = train_refiner(taught, held_out, viewer.plan, flip, seed, verbose)
         centroids = support_centroids(viewer, support, seed)
-        checked = check(viewer, support, held_out)
+        checked = check(viewer, support, {index: held_out[index] for index in real})
     about_files = support.encoding, support.bands, support.ignore, scale
     return Predictor(viewer, base.identity, *about_files, centroids, familiarity, checked.sharpness), checked
 
 
 def _solve_readout(
-    viewer: Viewer, support: Support, seed: int, verbose: bool
-) -> tuple[dict[int, Tensor], Familiarity | None]:
+    viewer: Viewer, support: Support, verbose: bool
+) -> tuple[dict[int, Tensor], dict[int, list[Features]]]:
     """Sets the viewer's readout, and drops its mirrored looks if the labels contradict them.
 
     Returns, for some images by their index, the maps of a readout that has not seen them or their near-duplicates;
-    and what is familiar to the task.
+    and their features.
     """
     device = viewer.model.readout.fine.weight.device
     plan = viewer.plan
@@ -105,7 +110,7 @@ def _solve_readout(
         ridge.absorb(mirrored)
     viewer.model.readout, readouts = ridge.solve(penalty)
     held_out = {index: viewer.read(readouts[fold], seen) for index, (fold, seen) in kept.items()}
-    return held_out, Familiarity.of({index: seen for index, (_, seen) in kept.items()}, support.groups, seed)
+    return held_out, {index: seen for index, (_, seen) in kept.items()}
 
 
 def _mirror_is_wrong(upright: Ridge, mirrored: Ridge, penalty: float) -> bool:
