@@ -1,7 +1,7 @@
 """What the numbers in a user's labels mean, and how predictions are put back into those numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -126,11 +126,13 @@ class ValueEncoding:
     dtype: str
     logarithmic: bool = False
     kind: str = "values"
+    reach: list[float] | None = None  # the least and the most that is predicted, if not 0 and 1
     palette = None
 
     @property
     def task(self) -> Values:
-        return Values(len(self.low))
+        low, high = self.reach or (0.0, 1.0)
+        return Values(len(self.low), low=low, high=high)
 
     @property
     def flippable(self) -> bool:
@@ -214,6 +216,11 @@ ENCODINGS: dict[str, Any] = {
     kind.kind: kind for kind in (ClassEncoding, ObjectEncoding, ValueEncoding, SoftEncoding, NormalEncoding)
 }
 KINDS = get_args(Kind)  # those that a user names
+
+
+def encoding_record(encoding: Encoding) -> dict[str, Any]:
+    """An earlier task file has no reach, and its identity must stay as it was."""
+    return {key: value for key, value in asdict(encoding).items() if key != "reach" or value}
 
 
 def encoding_from(record: dict[str, Any]) -> Encoding:

@@ -10,6 +10,7 @@ from unidense_pl.labels.label import Label, palette_table
 from unidense_pl.labels.mask_classes import Code, distinct, known_pixels, take_census
 from unidense_pl.labels.numbering import numbering_of
 from unidense_pl.labels.rasters.raster import Array
+from unidense_pl.labels.reach import with_reach
 from unidense_pl.labels.soft import fades_out, is_graded, is_mostly_nothing
 from unidense_pl.labels.storage import Form
 from unidense_pl.labels.zoning import Zoning
@@ -96,7 +97,7 @@ def understand(labels: list[Label], form: Form, kind: str | None, ignore: list[C
         if is_mostly_nothing(values):
             encoding = SoftEncoding(low, high, _dtype(values))
         else:
-            encoding = ValueEncoding(low, high, _dtype(values), _suits_logarithm(values))
+            encoding = with_reach(ValueEncoding(low, high, _dtype(values), _suits_logarithm(values)), values, ignore)
         marker = _value_marker(values)
         if marker == 0 and isinstance(encoding, SoftEncoding) and fades_out(maps):
             marker = None

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from unidense_pl.errors import UserError
 from unidense_pl.files import write_bytes
 from unidense_pl.labels.bands import Bands
-from unidense_pl.labels.encodings import ClassEncoding, Encoding
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, encoding_record
 from unidense_pl.labels.mask_classes import HUGE
 from unidense_pl.predictor.multiscale import Viewer
 from unidense_pl.predictor.scale import Scale
@@ -69,7 +69,7 @@ def export(viewer: Viewer, encoding: Encoding, bands: Bands, scale: Scale | None
         )
     assert program is not None
     program.model.producer_name = PRODUCER
-    program.model.metadata_props["encoding"] = json.dumps(asdict(encoding))
+    program.model.metadata_props["encoding"] = json.dumps(encoding_record(encoding))
     program.model.metadata_props["bands"] = json.dumps(asdict(bands))
     program.model.metadata_props["scale"] = json.dumps(scale and asdict(scale))
     for node in program.model.graph.all_nodes():

@@ -17,7 +17,7 @@ from unidense_pl.checkpoints import digest
 from unidense_pl.errors import first_line
 from unidense_pl.hardware import Device, best_precision, chosen_device
 from unidense_pl.labels.bands import Bands
-from unidense_pl.labels.encodings import ClassEncoding, Encoding, encoding_from
+from unidense_pl.labels.encodings import ClassEncoding, Encoding, encoding_from, encoding_record
 from unidense_pl.labels.inference import Ignore, parse_ignore
 from unidense_pl.labels.mask_classes import Code
 from unidense_pl.labels.pairs import Pictures, gather_pairs
@@ -105,7 +105,7 @@ class Predictor(DensePredictor):
     def _record(self) -> dict[str, Any]:
         record: dict[str, Any] = {
             "base": self.base,
-            "encoding": asdict(self.encoding),
+            "encoding": encoding_record(self.encoding),
             "plan": self.viewer.plan.record(),
             "bands": asdict(self.bands),
             "scale": self.scale and asdict(self.scale),

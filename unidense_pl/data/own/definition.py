@@ -61,7 +61,7 @@ def fitted_encoding(encoding: Encoding, training: Sequence[LabelFacts]) -> Encod
         return replace(encoding, shares=(pixels / pixels.sum()).clip(min=LEAST_SHARE).tolist())
     if isinstance(encoding, NormalEncoding):
         return encoding
-    return replace(encoding, low=lows.tolist(), high=highs.tolist())
+    return replace(encoding, low=lows.tolist(), high=highs.tolist(), reach=None)
 
 
 def define_task(entry: TaskEntry, encoding: Encoding, listed: dict[str, int], **place: Any) -> BenchmarkTask:
