@@ -1,11 +1,13 @@
-"""`suggest`: which images to label, so that they show as much as possible of what all of them show."""
+"""`suggest`: which images to label, so that a readout of their features is left with the least doubt."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from unidense_pl.adaptation.fewshot import task_model
@@ -17,7 +19,6 @@ from unidense_pl.labels.images import exposure, open_image
 from unidense_pl.labels.listing import list_images, other_files
 from unidense_pl.labels.scene import Scene
 from unidense_pl.predictor.base_weights import Base
-from unidense_pl.predictor.centroids import k_means
 from unidense_pl.predictor.folder_prediction import readable
 from unidense_pl.predictor.multiscale import Plan, Viewer
 from unidense_pl.predictor.output_files import read_mark
@@ -25,8 +26,10 @@ from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.resemblance import SIDE, tokens_of
 
 MOST_IMAGES = 5000  # of more, this many are considered, evenly spread by name
-PARTS = 16  # an image is summed up as this many typical features
-MOST_NEEDS = 4096  # of all images' parts, this many have to be covered
+DIRECTIONS = 96  # of the features, in which images are compared
+CONSTANT = 30.0  # a further input, so large that the bias has no penalty
+SURVEYED = 100  # images, drawn at random, from which those directions are found
+TASK_WORTH = 10  # a task's support counts as this many images
 
 
 def suggest(
@@ -65,15 +68,20 @@ def suggest(
 
     viewer = task.viewer if task else _plain_viewer(backbone, device)
     failures: list[str] = []
-    scenes = readable(task.open if task else _open_alone, sources, failures, "looking")
-    parts = {source: _parts(viewer, scene) for source, scene in scenes}
+    shuffled = [sources[row] for row in np.random.default_rng(0).permutation(len(sources))]
+    scenes = readable(task.open if task else _open_alone, shuffled, failures, "looking")
+    seen = ((source, _tokens(viewer, scene)) for source, scene in scenes)
+    surveyed = list(islice(seen, SURVEYED))
+    if not surveyed:
+        raise UserError(f"none of the images in {images} can be read. {' '.join(failures[:1])}")
+    support = [] if task is None or task.centroids is None else [task.centroids[0].float().cpu()]
+    directions = Directions(torch.cat([*support, *(tokens for _, tokens in surveyed)]))
+    offers = {source: directions.information(tokens) for source, tokens in chain(surveyed, seen)}
     for failure in failures:
         say(f"Left out: {failure}")
-    if not parts:
-        raise UserError(f"none of the images in {images} can be read.")
-    known = None if task is None or task.centroids is None else task.centroids[0]
-    chosen = _cover(list(parts.values()), known, count)
-    return [list(parts)[number] for number in chosen]
+    known = TASK_WORTH * sum(map(directions.information, support))
+    chosen = _most_telling(torch.stack(list(offers.values())), known, count)
+    return [list(offers)[number] for number in chosen]
 
 
 def _plain_viewer(backbone: str | None, device: Device) -> Viewer:
@@ -89,27 +97,36 @@ def _open_alone(source: Path) -> Scene:
 
 
 @torch.no_grad()
-def _parts(viewer: Viewer, scene: Scene) -> Tensor:
+def _tokens(viewer: Viewer, scene: Scene) -> Tensor:
     with best_precision(viewer.model.readout.fine.weight.device):
-        tokens = tokens_of(viewer, scene.thinned())
-    return k_means(tokens, PARTS, torch.Generator().manual_seed(0)).half().cpu()
+        return tokens_of(viewer, scene.thinned()).float().cpu()
 
 
-def _cover(parts: Sequence[Tensor], known: Tensor | None, count: int) -> list[int]:
-    """Each in turn is the image that most improves how well all images' parts are matched by those chosen."""
-    everything = torch.cat(list(parts))
-    order = torch.randperm(len(everything), generator=torch.Generator().manual_seed(0))
-    needs = everything[order[:MOST_NEEDS]].float()
+class Directions:
+    """Those in which some images' tokens vary most. On average they have a variance of one."""
 
-    def matches(offered: Tensor) -> Tensor:
-        return (offered.cpu().float() @ needs.T).amax(0)
+    def __init__(self, tokens: Tensor) -> None:
+        self.mean = tokens.mean(0)
+        variances, axes = torch.linalg.eigh(tokens.T.cov(correction=0))
+        self.axes = axes[:, -DIRECTIONS:] / variances[-DIRECTIONS:].mean().clamp_min(1e-12).sqrt()
 
-    offers = torch.stack(list(map(matches, parts)))
-    covered = torch.full((len(needs),), -1.0) if known is None else matches(known)
+    def information(self, tokens: Tensor) -> Tensor:
+        """What labels for one image's tokens would tell a ridge regression."""
+        along = F.pad((tokens - self.mean) @ self.axes, (0, 1), value=CONSTANT)
+        return along.T @ along / len(along)
+
+
+def _most_telling(offers: Tensor, known: Tensor | float, count: int) -> list[int]:
+    """Each in turn is the image that leaves the least variance in the regression's weights and predictions.
+
+    The weights' favours rare things. The predictions' favours a common kind of image that none of the chosen is like.
+    """
+    importance = torch.eye(offers.shape[1]) + offers.mean(0)
+    information = torch.eye(offers.shape[1]) + known
     chosen: list[int] = []
-    for _ in range(min(count, len(parts))):
-        worth = torch.maximum(offers, covered).sum(1)
-        worth[chosen] = -math.inf
-        chosen.append(int(worth.argmax()))
-        covered = torch.maximum(covered, offers[chosen[-1]])
+    for _ in range(min(count, len(offers))):
+        variances = (torch.linalg.inv(information + offers) * importance).sum((1, 2))
+        variances[chosen] = math.inf
+        chosen.append(int(variances.argmin()))
+        information = information + offers[chosen[-1]]
     return chosen
