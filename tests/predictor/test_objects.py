@@ -242,7 +242,7 @@ def test_crowded_copies_have_more_objects_that_touch_and_labels_that_fit_their_p
     for mask in masks:
         mask[:8] = 999
     support = understood(kind="objects", ignore=[(999,)], images=images, labels=masks)
-    taught = with_crowds(support, seed)
+    taught = with_crowds(support, 2, seed)
     assert len(taught) == 4 and sorted(taught.groups[2:]) == sorted(support.groups)
     for index in (2, 3):
         crowded, zones = taught.truth(index).transpose(2, 0, 1)

@@ -40,13 +40,13 @@ class Canvas(NamedTuple):
     known: Array
 
 
-def with_crowds(support: Support, seed: int) -> Support:
-    """The support, and after it the copies. Each shares its original's group, so that both are held out together."""
-    if not isinstance(support.encoding, ObjectEncoding) or len(support) > MOST_ORIGINALS:
+def with_crowds(support: Support, originals: int, seed: int) -> Support:
+    """The support, and after it copies of its first `originals` images. Each is held out with its original."""
+    if not isinstance(support.encoding, ObjectEncoding) or originals > MOST_ORIGINALS:
         return support
     rng = np.random.default_rng(seed)
     images, labels, groups = list(support.images), list(support.labels), list(support.groups)
-    for index in rng.permutation(len(support)).tolist():
+    for index in rng.permutation(originals).tolist():
         canvas = _canvas(support, index, support.encoding.rim)
         if _crowd(canvas, rng):
             images.append(_scene(canvas, support.scene(index)))

@@ -73,7 +73,7 @@ class ViTBackbone(Backbone):
         remaining = iter(routers)
         maps = []
         usage: list[Usage] = []
-        for index, block in enumerate(self.vit.blocks):
+        for index, block in enumerate(self.vit.blocks[: self.taps[-1] + 1]):
             if index:
                 tokens = self.run_transformer(block, tokens, remaining, usage)
             if index in self.taps:

@@ -1,7 +1,6 @@
 """`adapt`: from a user's labelled images to a predictor."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from unidense_pl.errors import UserError
@@ -12,16 +11,19 @@ from unidense_pl.labels.pairs import Pictures, gather_pairs
 from unidense_pl.labels.support import Support
 from unidense_pl.labels.survey import read_support
 from unidense_pl.predictor.base_weights import Base
-from unidense_pl.predictor.fitting import fit
-from unidense_pl.predictor.plan import make_plan
+from unidense_pl.predictor.fitting import Fit, Fitter
+from unidense_pl.predictor.plan import fast_plans, plans_to_try
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.scores import Scores
 from unidense_pl.predictor.scoring import scorer
+from unidense_pl.predictor.self_check import check
 from unidense_pl.predictor.support_tiles import in_views, learned_scale
+from unidense_pl.predictor.teaching import unlabelled_images, with_predicted
 
 MAX_SHOTS = 1000
 SIZES = range(64, 2049)
 TILES = range(64, 8193)
+TIE = 1.05  # a cheaper plan is taken if its squared error is within this factor of the best's
 VALIDATION_FOLDS = 3
 MANY_SHOTS = 30  # from this many images on, one fold is enough to validate
 
@@ -39,6 +41,8 @@ def adapt(
     size: int | None = None,
     tile: int | None = None,
     empty: bool = False,
+    fast: bool = False,
+    unlabelled: Pictures = None,
     validate: bool = False,
     seed: int = 0,
     device: Device = None,
@@ -58,6 +62,8 @@ def adapt(
         size: The backbone sees the area of this many pixels squared. Less is faster and coarser.
         tile: Learn from tiles with this side in pixels, or with 0 from whole images. By default it follows the labels.
         empty: True if images without any annotation show only background. Otherwise they are left out.
+        fast: Make a predictor for many images, which is several times as fast and less accurate.
+        unlabelled: More images, as a folder or a list. The task labels them itself, and then learns from them too.
         validate: Also estimate the score by holding out support images, as the predictor's `validation`.
         seed: The same input and seed give the same predictor.
         device: `cpu`, `cuda`, `cuda:1` or `mps`. By default the first CUDA GPU that torch supports, or else the CPU.
@@ -72,6 +78,8 @@ def adapt(
         raise UserError(f"tile is {tile!r}, and must be 0, or from {TILES[0]} to {TILES[-1]}.")
     if checkpoint is not None and backbone is not None:
         raise UserError("a checkpoint brings its own backbone. Give one of the two.")
+    if fast and size is not None:
+        raise UserError("--fast chooses the size itself. Give one of the two.")
     target = chosen_device(device)
     pairs = gather_pairs(support, images, labels, empty, objects=kind == "objects")
     for line in pairs.report():
@@ -79,6 +87,7 @@ def adapt(
     least_shots = 2 if validate else 1
     if not least_shots <= len(pairs.images) <= MAX_SHOTS:
         raise UserError(f"got {len(pairs.images)} pairs; adapt takes 1 to {MAX_SHOTS}, and 2 or more to validate.")
+    further = unlabelled_images(unlabelled, say)
     examples = read_support(pairs, kind, parse_ignore(ignore))
     say(examples.describe())
     if isinstance(examples.encoding, ClassEncoding) and len(examples.encoding.codes) < 2:
@@ -96,16 +105,26 @@ def adapt(
         if remark:
             say(remark)
 
-    base = Base.chosen(checkpoint, backbone, examples.encoding).to(target)
+    base = Base.chosen(checkpoint, backbone).to(target)
     flip = flip and examples.encoding.flippable
-    plan = make_plan(base, examples, flip, size)
-    learn = partial(fit, base=base, plan=plan, scale=scale, flip=flip, seed=seed, report=report)
-    predictor, checked = learn(examples)
+    fitter = Fitter(base, scale, flip, seed, verbose=report is not None)
+    plans = plans_to_try(base, examples, flip, size)
+    final_plans = fast_plans(base, examples, flip) if fast else plans
+
+    def learn(part: Support, tell: Callable[[str], None] | None = None) -> Fit:
+        taught = with_predicted(part, fitter.fit(part, plans, tie=1).predictor, further, tell) if further else None
+        return fitter.fit(part, final_plans, 1 if fast else TIE, taught)
+
+    predictor, held_out, mirror_is_wrong = learn(examples, report)
+    if mirror_is_wrong:
+        say("A mirror would change these values, as it does a direction, so none is used.")
+    checked = check(predictor.viewer, examples, held_out)
     predictor.estimate = checked.estimate
+    predictor.sharpness = checked.sharpness
     for line in checked.lines():
         say(line)
     if validate:
-        predictor.validation = _validate(examples, lambda part: learn(part)[0])
+        predictor.validation = _validate(examples, lambda part: learn(part).predictor)
         say(f"Estimated on support images that were held out in turn:\n{predictor.validation}")
     return predictor
 

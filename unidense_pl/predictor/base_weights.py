@@ -11,7 +11,6 @@ import torch
 from unidense_pl.adaptation.fewshot import Recipe
 from unidense_pl.checkpoints import Checkpoint, digest
 from unidense_pl.errors import UserError
-from unidense_pl.labels.encodings import ClassEncoding, Encoding, SoftEncoding
 from unidense_pl.models.heads import BareHead, VAEDecoderHead
 from unidense_pl.models.meta import MetaRouters
 from unidense_pl.models.network import UniDense
@@ -19,6 +18,7 @@ from unidense_pl.models.vit import DINOV2_SMALL, LOCAL, ViTBackbone
 
 VALUE_DEPTHS = 8, 10, 11, 12
 CLASS_DEPTHS = 2, *VALUE_DEPTHS  # an early block still holds colour and texture
+SHALLOW_DEPTHS = 2, 4, 6  # often enough for textures and for things under a microscope
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,11 @@ class Base:
         """Whether it can afford large looks, and several. A VAE is too costly for that."""
         return isinstance(self.network.backbone, ViTBackbone) and not isinstance(self.network.head, VAEDecoderHead)
 
-    def own_depths(self, encoding: Encoding) -> tuple[int, ...] | None:
-        """A checkpoint's head was trained on small images, so close looks read the blocks that they would without."""
-        return _depths(encoding) if self.meta is not None and self.looks_closely else None
-
     def reading(self, depths: Sequence[int] | None) -> "Base":
-        """A twin that gives those blocks of the ViT in place of the head's features."""
+        """A twin that gives those blocks of the ViT in place of the head's features.
+
+        A checkpoint's head was trained on small images, so close looks do without it.
+        """
         if depths is None:
             return self
         assert isinstance(self.network.backbone, ViTBackbone)
@@ -57,15 +56,13 @@ class Base:
         return replace(self, network=UniDense(backbone, BareHead(backbone)))
 
     @classmethod
-    def chosen(cls, checkpoint: str | Path | None, backbone: str | None, encoding: Encoding) -> "Base":
-        if checkpoint is not None:
-            return cls._from_checkpoint(checkpoint)
-        return cls.plain(backbone, _depths(encoding))
+    def chosen(cls, checkpoint: str | Path | None, backbone: str | None) -> "Base":
+        return cls.plain(backbone) if checkpoint is None else cls._from_checkpoint(checkpoint)
 
     @classmethod
-    def plain(cls, backbone: str | None, depths: Sequence[int] = CLASS_DEPTHS) -> "Base":
+    def plain(cls, backbone: str | None) -> "Base":
         # Before stage 1 an expert's copies would be identical, and routers would have nothing to choose between.
-        vit = ViTBackbone(_anchored(backbone or DINOV2_SMALL), depths)
+        vit = ViTBackbone(_anchored(backbone or DINOV2_SMALL), CLASS_DEPTHS)
         return cls._pretrained(UniDense(vit, BareHead(vit)))
 
     @classmethod
@@ -105,10 +102,6 @@ class Base:
         name = network.backbone.arguments["source"]
         sha256 = digest(network.backbone.state_dict())
         return cls(network, None, {"name": name, "sha256": sha256, "architecture": network.architecture()})
-
-
-def _depths(encoding: Encoding) -> tuple[int, ...]:
-    return CLASS_DEPTHS if isinstance(encoding, ClassEncoding | SoftEncoding) else VALUE_DEPTHS
 
 
 def _anchored(source: str) -> str:

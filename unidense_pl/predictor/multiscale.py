@@ -36,7 +36,12 @@ class Plan:
     looks: tuple[Look, ...]
     coarse: Size  # where the looks' outputs meet
     grid: Size | None  # of the refiner's output, if there is one
-    depths: tuple[int, ...] | None = None  # the blocks of a checkpoint's ViT that are read in place of its head
+    depths: tuple[int, ...] | None = None  # the blocks of a ViT that are read, in place of any head
+
+    @property
+    def cost(self) -> int:
+        """Roughly proportional to the backbone's time."""
+        return max(self.depths or [1]) * sum(look.size[0] * look.size[1] for look in self.looks)
 
     def part(self, share: Sequence[float], stride: int) -> "Plan":
         """For an image that fills only these shares of a view's height and width, at the same scale."""

@@ -18,6 +18,7 @@ from unidense_pl.errors import UserError
 from unidense_pl.files import atomic_path, write_bytes
 from unidense_pl.labels.encodings import ClassEncoding, Encoding
 from unidense_pl.labels.label import palette_table
+from unidense_pl.labels.listing import list_images, other_files
 from unidense_pl.labels.rasters.formats import open_raster
 from unidense_pl.labels.rasters.gdal import WindowedPixels, gdal
 from unidense_pl.labels.rasters.raster import Array, Pixels, Raster, Window, reading
@@ -58,6 +59,16 @@ def checksum(pixels: Pixels) -> str:
         for left in range(0, pixels.shape[1], 32 * BLOCK):
             total.add(top, pixels[slice(top, top + BLOCK), slice(left, left + 32 * BLOCK)])
     return str(total)
+
+
+def images_without_predictions(images: Path, say: Callable[[str], None]) -> list[Path]:
+    """One image, or those in a folder. It says what it leaves out."""
+    sources, others = list_images(images)
+    if others:
+        say(other_files(others))
+    if predictions := set(filter(read_mark, sources)):
+        say(f"Left out {len(predictions)} files that predict wrote, such as {min(predictions)}.")
+    return [source for source in sources if source not in predictions]
 
 
 def read_mark(path: Path) -> Mark | None:

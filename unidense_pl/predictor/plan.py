@@ -1,14 +1,19 @@
 """The sizes at which a user's task works, fitted to its files. A "side" is that of a square of equal area."""
 
+from collections.abc import Sequence
+from itertools import product
+
+from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, SoftEncoding
 from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.labels.support import Support
-from unidense_pl.predictor.base_weights import Base
+from unidense_pl.predictor.base_weights import CLASS_DEPTHS, SHALLOW_DEPTHS, VALUE_DEPTHS, Base
 from unidense_pl.predictor.multiscale import Look, Plan
 from unidense_pl.predictor.refiner import STRIDE
 
 CLASS_SIDE = 896  # classes gain from every token
-VALUE_SIDES = 448, 336  # values need the whole scene in one look
+VALUE_SIDE = 448  # values need the whole scene in one look
+SECOND_VALUE_SIDE = 0.75  # as a share of the first
 MOST_WHOLE_SIDE = 560  # a larger look at classes is taken in quarters
 MOST_ZOOM = 3
 MOST_ASPECT = 16  # of the longer side to the shorter
@@ -17,6 +22,11 @@ COARSE_SIDE = 256
 CELLS_ACROSS = 2  # the refiner's grid puts this many cells across the labels' thin structures
 MOST_CELLS = 6_000_000  # a cell is 2 x 2 pixels, so the refiner's input has up to 24 megapixels of RGB
 MOST_OUTPUTS = 2**26  # cells times channels
+# With --fast: the sides of one look through all blocks, of one through half of them, and of two looks.
+FAST_SIDE = 392
+FAST_SHALLOW_SIDE = 532
+FAST_PAIR_SIDE = 294
+FAST_CELLS = 448**2
 
 
 def sized(support: Support, side: float, multiple: int) -> Size:
@@ -28,32 +38,61 @@ def sized(support: Support, side: float, multiple: int) -> Size:
     return rows * multiple, columns * multiple
 
 
-def make_plan(base: Base, support: Support, flip: bool, side: int | None) -> Plan:
-    """`side` overrides that of the largest look."""
-    native = (support.shape[0] * support.shape[1]) ** 0.5
+def plans_to_try(base: Base, support: Support, flip: bool, side: int | None) -> list[Plan]:
+    """The first is the safest. `side` overrides that of the largest look."""
     stride = base.network.backbone.stride
-    useful = max(LEAST_SIDE, MOST_ZOOM * native)
-    looks: tuple[Look, ...]
     if not base.looks_closely:
-        largest: float = side or max(base.trained_size, LEAST_SIDE)
-        looks = (Look(sized(support, largest, stride)),)
-    elif isinstance(support.encoding, ClassEncoding | SoftEncoding):
-        largest = side or min(CLASS_SIDE, useful)
-        looks = (Look(sized(support, largest, 2 * stride), quartered=largest > MOST_WHOLE_SIDE),)
-    else:
-        largest = side or min(VALUE_SIDES[0], useful)
-        scale = largest / VALUE_SIDES[0]
-        # Labels are smooth if their thin structures are wider than a token of the smaller look.
-        smooth = support.thickness * scale * VALUE_SIDES[1] > stride
-        sizes = [sized(support, scale * wanted, stride) for wanted in VALUE_SIDES]
-        flips = (False, True) if flip else (False,)
-        looks = tuple(Look(size, flipped, blurred=smooth) for size in sizes for flipped in flips)
+        return [_plan(support, (Look(sized(support, side or max(base.trained_size, LEAST_SIDE), stride)),), None)]
+    if isinstance(support.encoding, ClassEncoding | SoftEncoding):
+        looks = _class_looks(support, side or _useful(support, CLASS_SIDE), stride)
+        return [_plan(support, looks, depths) for depths in (CLASS_DEPTHS, SHALLOW_DEPTHS)]
+    largest = side or _useful(support, VALUE_SIDE)
+    flips = (False, True) if flip else (False,)
+    ways = product((largest, largest * SECOND_VALUE_SIDE), flips)
+    return [_plan(support, _value_looks(support, list(ways), stride), VALUE_DEPTHS)]
 
+
+def fast_plans(base: Base, support: Support, flip: bool) -> list[Plan]:
+    """All take about the same time."""
+    if not base.looks_closely:
+        raise UserError("--fast needs a ViT with no VAE's decoder, which this checkpoint lacks. Leave one of them out.")
+    stride = base.network.backbone.stride
+    deep, shallow, twice = (_useful(support, side) for side in (FAST_SIDE, FAST_SHALLOW_SIDE, FAST_PAIR_SIDE))
+    if isinstance(support.encoding, ClassEncoding | SoftEncoding):
+        choices = (deep, CLASS_DEPTHS), (shallow, SHALLOW_DEPTHS)
+        return [_plan(support, _class_looks(support, side, stride), depths, FAST_CELLS) for side, depths in choices]
+    pair = (twice, False), (twice if flip else twice * SECOND_VALUE_SIDE, flip)
+    return [_plan(support, _value_looks(support, pair, stride), VALUE_DEPTHS, FAST_CELLS)]
+
+
+def _native_side(support: Support) -> float:
+    return (support.shape[0] * support.shape[1]) ** 0.5
+
+
+def _useful(support: Support, side: float) -> float:
+    return min(side, max(LEAST_SIDE, MOST_ZOOM * _native_side(support)))
+
+
+def _class_looks(support: Support, side: float, stride: int) -> tuple[Look, ...]:
+    return (Look(sized(support, side, 2 * stride), quartered=side > MOST_WHOLE_SIDE),)
+
+
+def _value_looks(support: Support, ways: Sequence[tuple[float, bool]], stride: int) -> tuple[Look, ...]:
+    """Each way is a side, and whether to mirror."""
+    # Labels are smooth if their thin structures are wider than a token of the smallest look.
+    smooth = support.thickness * min(side for side, _ in ways) > stride
+    return tuple(Look(sized(support, side, stride), flipped, blurred=smooth) for side, flipped in ways)
+
+
+def _plan(
+    support: Support, looks: tuple[Look, ...], depths: tuple[int, ...] | None, most_cells: int = MOST_CELLS
+) -> Plan:
+    native = _native_side(support)
     coarse = min(COARSE_SIDE, native)
     needed = native if isinstance(support.encoding, SoftEncoding) else CELLS_ACROSS / support.thickness
-    affordable = min(MOST_CELLS * min(1, 3 / support.bands.count), MOST_OUTPUTS / support.encoding.task.channels) ** 0.5
+    affordable = min(most_cells * min(1, 3 / support.bands.count), MOST_OUTPUTS / support.encoding.task.channels) ** 0.5
     grid_side = max(coarse, min(needed, native, affordable))
     grid = sized(support, grid_side, STRIDE)
     refiner_input = 2 * grid[0], 2 * grid[1]
     size = max(looks[0].size, refiner_input)  # the taller one; both have about the same shape
-    return Plan(size, looks, sized(support, coarse, STRIDE), grid, base.own_depths(support.encoding))
+    return Plan(size, looks, sized(support, coarse, STRIDE), grid, depths)

@@ -13,6 +13,9 @@ from unidense_pl.hardware import full_precision
 from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.support import Support
+from unidense_pl.models.network import TaskModel, UniDense
+from unidense_pl.models.vit import ViTBackbone
+from unidense_pl.predictor.base_weights import CLASS_DEPTHS
 from unidense_pl.predictor.centroids import k_means
 from unidense_pl.predictor.multiscale import Viewer
 from unidense_pl.predictor.tiling import spans, window_of
@@ -61,6 +64,14 @@ def resemblance(viewer: Viewer, centroids: Tensor, scene: Scene, view: Size) -> 
         return float((tokens @ (of_crops if is_crop else of_views).T).amax(1).mean())
 
 
+def _to_full_depth(model: TaskModel) -> TaskModel:
+    """A plan may stop halfway through a ViT, but scale is told by its deep blocks."""
+    backbone = model.network.backbone
+    if not isinstance(backbone, ViTBackbone) or backbone.taps[-1] == len(backbone.vit.blocks) - 1:
+        return model
+    return model.on(UniDense(backbone.at_depths(CLASS_DEPTHS), model.network.head))
+
+
 def tokens_of(viewer: Viewer, scene: Scene) -> Tensor:
     """[tokens, width], of unit length: the backbone's deepest map beside one from its middle."""
     height, width = viewer.plan.size
@@ -68,9 +79,10 @@ def tokens_of(viewer: Viewer, scene: Scene) -> Tensor:
     size = max(1, round(height * zoom)), max(1, round(width * zoom))
     device = viewer.model.readout.fine.weight.device
     image = replace(scene, view=None).tensor(scene.filled(size)).to(device)
+    model = _to_full_depth(viewer.model)
     chosen = []
     for colours in viewer.colours(image):
-        maps = viewer.model.maps(viewer.model.network.encode(colours))
+        maps = model.maps(model.network.encode(colours))
         chosen += [maps[0], maps[min(3, len(maps) - 1)]]
     grid = max(one.shape[-2:] for one in chosen)
     joined = torch.cat([F.normalize(F.interpolate(one.float(), grid), dim=1) for one in chosen], 1)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unidense_pl.adaptation.ridge import pooled_labels
+from unidense_pl.hardware import best_precision
 from unidense_pl.labels.encodings import ClassEncoding, ObjectEncoding
 from unidense_pl.labels.rasters.raster import name_of, nearest
 from unidense_pl.labels.scene import Scene
@@ -62,6 +63,7 @@ class SelfCheck:
         return lines
 
 
+@torch.no_grad()
 def check(viewer: Viewer, support: Support, held_out: Mapping[int, Tensor]) -> SelfCheck:
     if len({support.groups[index] for index in held_out}) < 2:
         return SelfCheck()
@@ -71,7 +73,8 @@ def check(viewer: Viewer, support: Support, held_out: Mapping[int, Tensor]) -> S
     outlying = OUTLYING * median(own.values())
     doubtful = [n for n in own if learned and own[n] > max(outlying, NO_BETTER * rivals[n], SURE_GAIN * constant[n])]
     names = dict.fromkeys(_name(support, index) for index in doubtful)
-    estimate, sharpness = _refined_scores(viewer, support, held_out)
+    with best_precision(viewer.model.readout.fine.weight.device):
+        estimate, sharpness = _refined_scores(viewer, support, held_out)
     return SelfCheck(estimate, learned, list(names), support.is_one_scene, sharpness)
 
 

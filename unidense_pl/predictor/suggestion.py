@@ -16,12 +16,11 @@ from unidense_pl.errors import UserError
 from unidense_pl.hardware import Device, best_precision, chosen_device
 from unidense_pl.labels.bands import Bands
 from unidense_pl.labels.images import exposure, open_image
-from unidense_pl.labels.listing import list_images, other_files
 from unidense_pl.labels.scene import Scene
 from unidense_pl.predictor.base_weights import Base
 from unidense_pl.predictor.folder_prediction import readable
 from unidense_pl.predictor.multiscale import Plan, Viewer
-from unidense_pl.predictor.output_files import read_mark
+from unidense_pl.predictor.output_files import images_without_predictions
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.resemblance import SIDE, tokens_of
 
@@ -56,12 +55,7 @@ def suggest(
         raise UserError(f"count is {count}, and must be 1 or more.")
     if task is not None and task.centroids is None:
         raise UserError("this task has no record of its support images. Adapt again, or leave the task out.")
-    sources, others = list_images(Path(images).expanduser())
-    if others:
-        say(other_files(others))
-    if predictions := set(filter(read_mark, sources)):
-        say(f"Left out {len(predictions)} files that predict wrote, such as {min(predictions)}.")
-        sources = [source for source in sources if source not in predictions]
+    sources = images_without_predictions(Path(images).expanduser(), say)
     if len(sources) > MOST_IMAGES:
         say(f"Considering {MOST_IMAGES} of the {len(sources)} images, evenly spread by name.")
         sources = [sources[row] for row in spread_evenly(np.arange(len(sources)), MOST_IMAGES)]

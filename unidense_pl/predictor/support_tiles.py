@@ -84,7 +84,7 @@ def in_views(support: Support, scale: Scale) -> tuple[Support, str | None]:
         scene = support.scene(index)
         label = load_label(support.labels[index])
         for _, window in own:
-            images.append(_detached(scene.crop(window, views[index])))
+            images.append(detached(scene.crop(window, views[index])))
             labels.append(_label_within(label, window, scene.size))
     if not images:
         raise UserError("no pixel has both a label and data in its image. Check the files and --ignore.")
@@ -158,7 +158,7 @@ def _label_within(label: Label, window: Window, image_size: Size) -> Label:
     return label.within(_scaled(window, image_size, (height, width)))
 
 
-def _detached(tile: Scene) -> Scene:
+def detached(tile: Scene) -> Scene:
     """A window of an array would keep all of the array in memory."""
     mask = None if tile.raster.mask is None else np.array(tile.raster.mask)
     return replace(tile, raster=replace(tile.raster, pixels=tile.raster.array.copy(), mask=mask))

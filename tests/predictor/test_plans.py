@@ -1,0 +1,119 @@
+"""Fitting the plan to the task, `--fast` and `--unlabelled`."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import cli, refusal, save_tiny_vit
+from scenes import cells, scene, write_set
+
+import unidense_pl
+from unidense_pl.labels.pairs import gather_pairs
+from unidense_pl.labels.survey import read_support
+from unidense_pl.predictor.band_mixer import BandMixer
+from unidense_pl.predictor.base_weights import CLASS_DEPTHS, SHALLOW_DEPTHS, Base
+from unidense_pl.predictor.choice import chosen_trial
+from unidense_pl.predictor.fitting import Fitter
+from unidense_pl.predictor.multiscale import Look, Plan, Viewer
+from unidense_pl.predictor.teaching import with_predicted
+from unidense_pl.predictor.trials import Trial, run_trials
+
+
+def support_of(pairs, kind):
+    images, labels = zip(*pairs, strict=True)
+    return read_support(gather_pairs(None, list(images), list(labels)), kind, [()])
+
+
+def noise(count, bands=3):
+    rng = np.random.default_rng(0)
+    return [
+        (rng.integers(0, 255, (32, 32, bands), np.uint8), rng.integers(0, 2, (32, 32), np.uint8)) for _ in range(count)
+    ]
+
+
+@pytest.mark.parametrize("bands", [3, 5])
+@torch.no_grad()
+def test_plans_that_share_their_passes_get_the_readouts_that_they_would_alone(bands, tmp_path):
+    support = support_of(noise(3, bands), "classes")
+    fitter = Fitter(Base.plain(save_tiny_vit(tmp_path / "vit", depth=12)), None, True, 0, False)
+    mixer = None if bands == 3 else BandMixer(bands)
+    routed = fitter._routed(support, mixer)
+    plans = [Plan((64, 64), (Look((64, 64)),), (32, 32), None, depths) for depths in (CLASS_DEPTHS, SHALLOW_DEPTHS)]
+
+    def tried(plans):
+        return run_trials(plans, lambda plan: fitter._viewer(routed, mixer, plan), support, False)
+
+    for plan, shared in zip(plans, tried(plans), strict=True):
+        (alone,) = tried([plan])
+        torch.testing.assert_close(shared.viewer.model.readout.state_dict(), alone.viewer.model.readout.state_dict())
+    passed = []
+    for number, block in enumerate(alone.viewer.model.network.backbone.vit.blocks):
+        block.register_forward_hook(lambda *_, number=number: passed.append(number))
+    alone.viewer(support.image(0, (64, 64)))
+    assert max(passed) == 5
+
+
+def made_up_trial(support, depths, misses):
+    """Each look's output is the label plus its miss."""
+    trial = Trial.__new__(Trial)
+    trial.viewer = Viewer(None, Plan((32, 32), (Look((32, 32)),) * len(misses), (32, 32), None, depths))
+    targets = [support.encoding.task.targets(support.label(index, (32, 32))) for index in range(len(support))]
+    trial.outputs = {index: [target + miss for miss in misses] for index, target in enumerate(targets)}
+    trial.seen = {}
+    return trial
+
+
+@pytest.mark.parametrize(("images", "miss", "depths"), [(5, 1.02, (6,)), (5, 1.03, (12,)), (3, 0.5, (12,))])
+def test_the_cheaper_plan_must_tie_on_enough_images(images, miss, depths):
+    support = support_of(noise(images), "classes")
+    trials = [made_up_trial(support, (12,), [1]), made_up_trial(support, (6,), [miss])]
+    assert chosen_trial(trials, support, tie=1.05).viewer.plan.depths == depths
+
+
+@pytest.mark.parametrize(("misses", "looks"), [([1, 1, 1, 1], 2), ([1, -1, -1, 1], 4)])
+def test_looks_are_dropped_unless_their_mean_is_better(misses, looks):
+    support = support_of(noise(5), "classes")
+    trial = chosen_trial([made_up_trial(support, (12,), misses)], support, tie=1.05)
+    assert len(trial.viewer.plan.looks) == len(trial.outputs[0]) == looks
+
+
+def test_a_fast_task_learns_from_unlabelled_images_and_exports(tiny_vit, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("unidense_pl.hardware.has_bf16", lambda device: False)
+    folder = write_set(tmp_path / "support", range(3))
+    further = write_set(tmp_path / "further", range(3, 5)) / "images"
+    (further / "broken.png").write_text("no image")
+    command = "adapt", folder, "--out", tmp_path / "task", "--backbone", tiny_vit, "--fast"
+    cli(*command, "--unlabelled", further)
+    printed = capsys.readouterr().out
+    assert "broken.png" in printed and "on 3 held-out images" in printed
+    image, ids = scene(7)
+    predicted = unidense_pl.load(tmp_path / "task").predict(image)
+    assert (predicted == 50 * ids).mean() > 0.97
+    cli("export", tmp_path / "task", "--out", tmp_path / "model.onnx")
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["labels"], {"image": image})
+    assert (exported == predicted).mean() >= 0.999
+    assert "one of the two" in refusal(*command, "--size", 224)
+    assert "no image or folder" in refusal(*command, "--unlabelled", tmp_path / "nowhere")
+
+
+def test_a_teacher_labels_whole_images_and_tiles_but_no_strangers(classes_task):
+    teacher = unidense_pl.load(classes_task)
+    support = support_of([(image, 50 * ids) for image, ids in map(scene, range(3))], "classes")
+    image, ids = scene(1)
+    stranger = np.broadcast_to(np.uint8([0, 255, 0]), image.shape)
+    said = []
+    taught = with_predicted(support, teacher, [image, stranger, np.tile(image, (2, 2, 1))], said.append)
+    assert len(said) == 1 and "unlike" in said[0]
+    assert len(taught) == 3 + 1 + 4 and len(set(taught.groups[2:])) == 6
+    for index in range(3, len(taught)):
+        assert (taught.label(index, ids.shape)[0, 0].numpy() == ids).mean() > 0.97
+
+
+def test_a_teacher_gives_objects_their_zones(objects_task):
+    teacher = unidense_pl.load(objects_task)
+    support = support_of(map(cells, range(3)), "objects")
+    image, ids = cells(8)
+    taught = with_predicted(support, teacher, [image], None)
+    expected = support_of([(image, ids)], "objects").label(0, ids.shape)
+    assert taught.truth(3)[..., 0].max() == ids.max()
+    assert (taught.label(3, ids.shape) == expected).float().mean() > 0.95

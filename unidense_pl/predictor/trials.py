@@ -1,0 +1,132 @@
+"""Trying plans on the support images: each gets a readout, and is judged on images that the readout has not seen."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import compress, cycle, groupby
+
+import torch
+from torch import Tensor
+
+from unidense_pl.adaptation.ridge import Ridge
+from unidense_pl.errors import UserError
+from unidense_pl.labels.support import Support
+from unidense_pl.models.readout import Features
+from unidense_pl.models.vit import ViTBackbone
+from unidense_pl.parallel import background_map
+from unidense_pl.predictor.multiscale import Plan, Viewer
+from unidense_pl.progress import progress
+
+RIDGE_FOLDS = 5
+# The ridge penalty is this over the number of images. Choosing it by cross-validation on ten images is too noisy.
+PENALTIES = {"classes": 0.4, "objects": 0.4, "soft": 0.4, "values": 2.5, "normals": 2.5}
+# The features of some images are kept for the refiner, within both of these limits.
+KEPT_BYTES = 2**30
+KEPT_IMAGES = 64
+MIRROR_LOSS = 0.5  # a mirror is wrong if it costs this share of what the readout gains over a constant
+
+
+class Trial:
+    """It is given the images one by one. `solve` then sets its viewer's readout, and the held-out outputs."""
+
+    def __init__(self, viewer: Viewer, support: Support) -> None:
+        self.viewer = viewer
+        self.support = support
+        self.upright = Ridge(viewer.model.readout, support.encoding.task, RIDGE_FOLDS)
+        self.mirrored = Ridge(viewer.model.readout, support.encoding.task, RIDGE_FOLDS)
+        self.mirror_is_wrong = False
+        # For some images by their index, and in the lists for each look:
+        self.folds: dict[int, int] = {}
+        self.seen: dict[int, list[Features]] = {}
+        self.outputs: dict[int, list[Tensor]] = {}  # of a readout that has not seen them or their near-duplicates
+
+    def add(self, index: int, seen: list[Features], label: Tensor, spacing: int) -> None:
+        """One image in `spacing` is kept."""
+        flipped = [look.flipped for look in self.viewer.plan.looks]
+        group = self.support.groups[index]
+        fold = self.upright.add(list(compress(seen, self._upright_looks)), label, group)
+        if any(flipped):
+            self.mirrored.add(list(compress(seen, flipped)), label, group)
+        if fold is not None and index >= len(self.seen) * spacing:
+            self.folds[index] = fold
+            self.seen[index] = [features.map(torch.Tensor.bfloat16) for features in seen]
+
+    def solve(self) -> None:
+        if not self.seen:
+            raise UserError("too few pixels have a label to learn from. Label more of them, or more images.")
+        penalty = PENALTIES[self.support.encoding.kind] / self.upright.images
+        if self.mirrored.images:
+            own, in_mirror, constant = self.upright.held_out_errors(self.mirrored, penalty)
+            # A readout of upright images does as well on mirrored ones, unless a mirror changes the values.
+            self.mirror_is_wrong = in_mirror - own > MIRROR_LOSS * abs(constant - own)
+            if self.mirror_is_wrong:
+                self.keep_looks(self._upright_looks)
+            else:
+                self.upright.absorb(self.mirrored)
+        self.viewer.model.readout, readouts = self.upright.solve(penalty)
+        self.outputs = {n: self.viewer.outputs(readouts[self.folds[n]], seen) for n, seen in self.seen.items()}
+        del self.upright, self.mirrored  # their moments are large
+
+    def keep_looks(self, wanted: Sequence[bool]) -> None:
+        self.viewer.plan = self.plan_with(wanted)
+        self.seen = {index: list(compress(seen, wanted)) for index, seen in self.seen.items()}
+        self.outputs = {index: list(compress(outputs, wanted)) for index, outputs in self.outputs.items()}
+
+    def plan_with(self, wanted: Sequence[bool]) -> Plan:
+        return replace(self.viewer.plan, looks=tuple(compress(self.viewer.plan.looks, wanted)))
+
+    @property
+    def _upright_looks(self) -> list[bool]:
+        return [not look.flipped for look in self.viewer.plan.looks]
+
+
+def run_trials(
+    plans: Sequence[Plan], viewer_for: Callable[[Plan], Viewer], support: Support, verbose: bool
+) -> list[Trial]:
+    """Neighbouring plans that differ only in the blocks that they read share their passes."""
+    trials: list[Trial] = []
+    spacing = 0
+    for _, alike in groupby(plans, key=lambda plan: plan.looks):
+        sharing = [Trial(viewer_for(plan), support) for plan in alike]
+        widest = sharing[0].viewer if len(sharing) == 1 else viewer_for(_union([one.viewer.plan for one in sharing]))
+        device = widest.model.readout.fine.weight.device
+        pairs = _examples(support, widest.plan)
+        for index, (image, label) in enumerate(progress(pairs, "looking", len(support), disable=not verbose)):
+            seen = widest.look(image.to(device))
+            spacing = spacing or _spacing(seen, len(support))
+            for trial in sharing:
+                trial.add(index, [_narrowed(one, widest, trial.viewer) for one in seen], label.to(device), spacing)
+        for trial in sharing:
+            trial.solve()
+        trials += sharing
+    return trials
+
+
+def _examples(support: Support, plan: Plan) -> Iterator[tuple[Tensor, Tensor]]:
+    label_size = 2 * plan.coarse[0], 2 * plan.coarse[1]
+    return background_map(lambda n: (support.image(n, plan.size), support.label(n, label_size)), range(len(support)))
+
+
+def _union(plans: Sequence[Plan]) -> Plan:
+    return replace(plans[0], depths=tuple(sorted({depth for plan in plans for depth in plan.depths or ()})))
+
+
+def _narrowed(features: Features, wide: Viewer, narrow: Viewer) -> Features:
+    """What `narrow` would see, from what `wide` does. For each picture the deepest block is first, and bands last."""
+    if narrow is wide:
+        return features
+    given, wanted = wide.model.network.backbone, narrow.model.network.backbone
+    assert isinstance(given, ViTBackbone) and isinstance(wanted, ViTBackbone)
+    bands = 0 if wide.mixer is None else wide.mixer.bands
+    blocks, rest = features.fine.split([features.fine.shape[1] - bands, bands], 1)
+    taps = cycle(reversed(given.taps))
+    kept = [block for block in blocks.split(given.widths[0], 1) if next(taps) in wanted.taps]
+    return Features(torch.cat([*kept, rest], 1))
+
+
+def _spacing(seen: list[Features], images: int) -> int:
+    """One image in this many is kept, so that those which fit are evenly spread over the set."""
+    numbers = sum(maps.numel() for features in seen for maps in features if maps is not None)
+    image_bytes = numbers * torch.bfloat16.itemsize
+    fitting = max(1, min(KEPT_IMAGES, KEPT_BYTES // image_bytes))
+    return math.ceil(images / fitting)
