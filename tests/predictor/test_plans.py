@@ -1,10 +1,14 @@
 """Fitting the plan to the task, `--fast` and `--unlabelled`."""
 
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from helpers import cli, refusal, save_tiny_vit
+from safetensors.torch import load_file, save_file
 from scenes import cells, scene, write_set
 
 import unidense_pl
@@ -15,6 +19,7 @@ from unidense_pl.predictor.base_weights import CLASS_DEPTHS, SHALLOW_DEPTHS, Bas
 from unidense_pl.predictor.choice import chosen_trial
 from unidense_pl.predictor.fitting import Fitter
 from unidense_pl.predictor.multiscale import Look, Plan, Viewer
+from unidense_pl.predictor.plan import Candidate
 from unidense_pl.predictor.teaching import with_predicted
 from unidense_pl.predictor.trials import Trial, run_trials
 
@@ -35,13 +40,16 @@ def noise(count, bands=3):
 @torch.no_grad()
 def test_plans_that_share_their_passes_get_the_readouts_that_they_would_alone(bands, tmp_path):
     support = support_of(noise(3, bands), "classes")
-    fitter = Fitter(Base.plain(save_tiny_vit(tmp_path / "vit", depth=12)), None, True, 0, False)
+    base = Base.plain(save_tiny_vit(tmp_path / "vit", depth=12))
+    fitter = Fitter(None, True, 0, False)
     mixer = None if bands == 3 else BandMixer(bands)
-    routed = fitter._routed(support, mixer)
+    routed = fitter._routed(base, support, mixer)
     plans = [Plan((64, 64), (Look((64, 64)),), (32, 32), None, depths) for depths in (CLASS_DEPTHS, SHALLOW_DEPTHS)]
 
     def tried(plans):
-        return run_trials(plans, lambda plan: fitter._viewer(routed, mixer, plan), support, False)
+        return run_trials(
+            [Candidate(base, plan) for plan in plans], partial(fitter._viewer, routed, mixer), support, False
+        )
 
     for plan, shared in zip(plans, tried(plans), strict=True):
         (alone,) = tried([plan])
@@ -92,8 +100,23 @@ def test_a_fast_task_learns_from_unlabelled_images_and_exports(tiny_vit, tmp_pat
     cli("export", tmp_path / "task", "--out", tmp_path / "model.onnx")
     (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["labels"], {"image": image})
     assert (exported == predicted).mean() >= 0.999
-    assert "one of the two" in refusal(*command, "--size", 224)
+    assert "Leave out --fast" in refusal(*command, "--size", 224)
     assert "no image or folder" in refusal(*command, "--unlabelled", tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize("blind", ["base_weights.DINOV2_SMALL", "adapt.DINOV2_BASE"])
+def test_high_effort_takes_the_backbone_that_sees_the_task(blind, tmp_path, monkeypatch):
+    sources = {"base_weights.DINOV2_SMALL": save_tiny_vit(tmp_path / "small")}
+    sources["adapt.DINOV2_BASE"] = save_tiny_vit(tmp_path / "large", embed_dim=48)
+    for name, source in sources.items():
+        monkeypatch.setattr(f"unidense_pl.predictor.{name}", source)
+    weights = Path(sources.pop(blind).removeprefix("local-dir:"), "model.safetensors")
+    save_file({name: 0 * tensor for name, tensor in load_file(weights).items()}, weights)
+    folder = write_set(tmp_path / "support", range(5))
+    cli("adapt", folder, "--out", tmp_path / "task", "--effort", "high", "--size", 96)
+    predictor = unidense_pl.load(tmp_path / "task")
+    assert [predictor.base["name"]] == list(sources.values())
+    assert (predictor.predict(scene(7)[0]) == 50 * scene(7)[1]).mean() > 0.97
 
 
 def test_a_teacher_labels_whole_images_and_tiles_but_no_strangers(classes_task):

@@ -137,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     labelled(add, "SUPPORT")
     add("--fast", action="store_true", help="a predictor for many images: several times as fast, and less accurate")
+    add("--effort", choices=["normal", "high"], default="normal", help="high also tries a larger, slower backbone")
     add("--unlabelled", type=_path, metavar="IMAGES", help="more images, which it labels itself and learns from")
     add("--validate", action="store_true", help="also estimate the score by holding out images; three times as slow")
     add("--no-flip", dest="flip", action="store_false", help="never mirror, as for left and right classes")
@@ -244,7 +245,7 @@ def _adapt(arguments: argparse.Namespace) -> None:
 
     check_replaceable(arguments.out)
     about_labels = "images", "labels", "unlabelled", "kind", "ignore", "empty"
-    about_learning = "checkpoint", "backbone", "flip", "size", "tile", "fast", "validate", "seed", "device"
+    about_learning = "checkpoint", "backbone", "flip", "size", "tile", "fast", "effort", "validate", "seed", "device"
     options = {name: getattr(arguments, name) for name in (*about_labels, *about_learning)}
     adapt(arguments.support, **options, report=partial(print, flush=True)).save(arguments.out)
     print(f"Wrote {arguments.out}. Next: unidense-pl predict {shlex.quote(str(arguments.out))} IMAGES --out DIR")

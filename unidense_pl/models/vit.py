@@ -19,6 +19,7 @@ from unidense_pl.moe.layers import MoEBlock, attend
 from unidense_pl.moe.router import Router, Usage
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
+DINOV2_BASE = "vit_base_patch14_dinov2.lvd142m"
 LOCAL = "local-dir:"  # timm's prefix for a folder
 EVEN_DEPTHS = 3, 6, 9, 12
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal, get_args
 
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import Device, chosen_device
@@ -10,9 +11,10 @@ from unidense_pl.labels.inference import Ignore, parse_ignore
 from unidense_pl.labels.pairs import Pictures, gather_pairs
 from unidense_pl.labels.support import Support
 from unidense_pl.labels.survey import read_support
+from unidense_pl.models.vit import DINOV2_BASE
 from unidense_pl.predictor.base_weights import Base
 from unidense_pl.predictor.fitting import Fit, Fitter
-from unidense_pl.predictor.plan import fast_plans, plans_to_try
+from unidense_pl.predictor.plan import fast_candidates, usual_candidates
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.scores import Scores
 from unidense_pl.predictor.scoring import scorer
@@ -26,6 +28,8 @@ TILES = range(64, 8193)
 TIE = 1.05  # a cheaper plan is taken if its squared error is within this factor of the best's
 VALIDATION_FOLDS = 3
 MANY_SHOTS = 30  # from this many images on, one fold is enough to validate
+
+Effort = Literal["normal", "high"]
 
 
 def adapt(
@@ -42,6 +46,7 @@ def adapt(
     tile: int | None = None,
     empty: bool = False,
     fast: bool = False,
+    effort: Effort = "normal",
     unlabelled: Pictures = None,
     validate: bool = False,
     seed: int = 0,
@@ -63,6 +68,7 @@ def adapt(
         tile: Learn from tiles with this side in pixels, or with 0 from whole images. By default it follows the labels.
         empty: True if images without any annotation show only background. Otherwise they are left out.
         fast: Make a predictor for many images, which is several times as fast and less accurate.
+        effort: With `high` it also tries DINOv2-B, and takes the best plan however slow that is.
         unlabelled: More images, as a folder or a list. The task labels them itself, and then learns from them too.
         validate: Also estimate the score by holding out support images, as the predictor's `validation`.
         seed: The same input and seed give the same predictor.
@@ -78,8 +84,10 @@ def adapt(
         raise UserError(f"tile is {tile!r}, and must be 0, or from {TILES[0]} to {TILES[-1]}.")
     if checkpoint is not None and backbone is not None:
         raise UserError("a checkpoint brings its own backbone. Give one of the two.")
-    if fast and size is not None:
-        raise UserError("--fast chooses the size itself. Give one of the two.")
+    if effort not in get_args(Effort):
+        raise UserError(f"effort is {effort!r}, and must be normal or high.")
+    if fast and (size is not None or effort == "high"):
+        raise UserError("--fast sets the size and the effort itself. Leave out --fast, or --size and --effort.")
     target = chosen_device(device)
     pairs = gather_pairs(support, images, labels, empty, objects=kind == "objects")
     for line in pairs.report():
@@ -107,13 +115,16 @@ def adapt(
 
     base = Base.chosen(checkpoint, backbone).to(target)
     flip = flip and examples.encoding.flippable
-    fitter = Fitter(base, scale, flip, seed, verbose=report is not None)
-    plans = plans_to_try(base, examples, flip, size)
-    final_plans = fast_plans(base, examples, flip) if fast else plans
+    fitter = Fitter(scale, flip, seed, verbose=report is not None)
+    candidates = usual_candidates(base, examples, flip, size)
+    if effort == "high" and checkpoint is None and backbone is None:
+        candidates += usual_candidates(Base.plain(DINOV2_BASE).to(target), examples, flip, size)
+    final_candidates = fast_candidates(base, examples, flip) if fast else candidates
+    tie = 1 if fast or effort == "high" else TIE
 
     def learn(part: Support, tell: Callable[[str], None] | None = None) -> Fit:
-        taught = with_predicted(part, fitter.fit(part, plans, tie=1).predictor, further, tell) if further else None
-        return fitter.fit(part, final_plans, 1 if fast else TIE, taught)
+        taught = with_predicted(part, fitter.fit(part, candidates, tie=1).predictor, further, tell) if further else None
+        return fitter.fit(part, final_candidates, tie, taught)
 
     predictor, held_out, mirror_is_wrong = learn(examples, report)
     if mirror_is_wrong:

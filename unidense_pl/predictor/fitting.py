@@ -18,8 +18,8 @@ from unidense_pl.predictor.band_mixer import BandMixer
 from unidense_pl.predictor.base_weights import Base
 from unidense_pl.predictor.choice import chosen_trial
 from unidense_pl.predictor.familiarity import Familiarity
-from unidense_pl.predictor.multiscale import Plan, Viewer
-from unidense_pl.predictor.plan import sized
+from unidense_pl.predictor.multiscale import Viewer
+from unidense_pl.predictor.plan import Candidate, sized
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.refiner_training import train_refiner
 from unidense_pl.predictor.resemblance import support_centroids
@@ -39,49 +39,54 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Fitter:
-    base: Base
     scale: Scale
     flip: bool
     seed: int
     verbose: bool
 
     @torch.no_grad()
-    def fit(self, support: Support, plans: Sequence[Plan], tie: float, taught: Support | None = None) -> Fit:
-        """`taught` is the support with further images after it, which are learned from and judge nothing."""
+    def fit(self, support: Support, candidates: Sequence[Candidate], tie: float, taught: Support | None = None) -> Fit:
+        """`taught` is the support with further images after it, which are learned from and judge nothing.
+
+        A cheaper candidate is taken if its squared error is within the factor `tie` of the best's.
+        """
+        first = candidates[0].base  # only a lone base has routers
         taught = with_crowds(taught or support, len(support), self.seed)
         mixer = None
         if support.bands.count != 3:
             mixer = BandMixer(support.bands.count)
             mixer.fit(support)
-        with best_precision(self.base.device):
-            routed = self._routed(support, mixer)
-            viewer_for = partial(self._viewer, routed, mixer and mixer.to(self.base.device))
-            trial = chosen_trial(run_trials(plans, viewer_for, taught, self.verbose), support, tie)
+        with best_precision(first.device):
+            routed = self._routed(first, support, mixer)
+            viewer_for = partial(self._viewer, routed, mixer and mixer.to(first.device))
+            trials = run_trials(candidates, viewer_for, taught, self.verbose)
+            trial = chosen_trial(trials, support, tie)
+            base = candidates[trials.index(trial)].base
             viewer = trial.viewer
             mirror_is_wrong = trial.mirror_is_wrong
             held_out = {index: viewer.mean(outputs) for index, outputs in trial.outputs.items()}
             own = [index for index in held_out if index < len(support)]
             familiarity = Familiarity.of({index: trial.seen[index] for index in own}, support.groups, self.seed)
-            del trial  # its features are large
+            del trial, trials  # their features are large
             flip = self.flip and not mirror_is_wrong
             viewer.refiner = train_refiner(taught, held_out, viewer.plan, flip, self.seed, self.verbose)
             centroids = support_centroids(viewer, support, self.seed)
         about_files = support.encoding, support.bands, support.ignore, self.scale
-        predictor = Predictor(viewer, self.base.identity, *about_files, centroids, familiarity)
+        predictor = Predictor(viewer, base.identity, *about_files, centroids, familiarity)
         return Fit(predictor, {index: held_out[index] for index in own}, mirror_is_wrong)
 
-    def _viewer(self, routed: TaskModel, mixer: BandMixer | None, plan: Plan) -> Viewer:
-        model = routed.on(self.base.reading(plan.depths).network)
+    def _viewer(self, routed: TaskModel, mixer: BandMixer | None, candidate: Candidate) -> Viewer:
+        base, plan = candidate
+        model = routed.on(base.reading(plan.depths).network)
         with seeded_weights(self.seed):
             if plan.depths is not None:
-                model.readout = model.network.head.readout(routed.readout.fine.out_channels).to(self.base.device)
+                model.readout = model.network.head.readout(routed.readout.fine.out_channels).to(base.device)
             if mixer is not None:
                 model.readout = mixer.widened(model.readout)
         return Viewer(model, plan, mixer=mixer).eval()
 
-    def _routed(self, support: Support, mixer: BandMixer | None) -> TaskModel:
+    def _routed(self, base: Base, support: Support, mixer: BandMixer | None) -> TaskModel:
         """With a checkpoint, the task's embedding and routers. They are learned on small images, and serve any size."""
-        base = self.base
         task = support.encoding.task
         if base.meta is None:
             return task_model(base.network, None, task.channels, self.seed)

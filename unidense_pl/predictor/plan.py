@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import product
+from typing import NamedTuple
 
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, SoftEncoding
 from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.labels.support import Support
-from unidense_pl.predictor.base_weights import CLASS_DEPTHS, SHALLOW_DEPTHS, VALUE_DEPTHS, Base
+from unidense_pl.predictor.base_weights import CLASS_DEPTHS, MIDDLE_DEPTHS, SHALLOW_DEPTHS, VALUE_DEPTHS, Base
 from unidense_pl.predictor.multiscale import Look, Plan
 from unidense_pl.predictor.refiner import STRIDE
 
@@ -23,8 +24,7 @@ CELLS_ACROSS = 2  # the refiner's grid puts this many cells across the labels' t
 MOST_CELLS = 6_000_000  # a cell is 2 x 2 pixels, so the refiner's input has up to 24 megapixels of RGB
 MOST_OUTPUTS = 2**26  # cells times channels
 # With --fast: the sides of one look through all blocks, of one through half of them, and of two looks.
-FAST_SIDE = 392
-FAST_SHALLOW_SIDE = 532
+FAST_SIDES = 392, 532
 FAST_PAIR_SIDE = 294
 FAST_CELLS = 448**2
 
@@ -38,31 +38,46 @@ def sized(support: Support, side: float, multiple: int) -> Size:
     return rows * multiple, columns * multiple
 
 
-def plans_to_try(base: Base, support: Support, flip: bool, side: int | None) -> list[Plan]:
+class Candidate(NamedTuple):
+    base: Base
+    plan: Plan
+
+    @property
+    def passes(self) -> tuple[int, tuple[Look, ...]]:
+        """Equal for those that can share the backbone's passes."""
+        return id(self.base), self.plan.looks
+
+
+def usual_candidates(base: Base, support: Support, flip: bool, side: int | None) -> list[Candidate]:
     """The first is the safest. `side` overrides that of the largest look."""
     stride = base.network.backbone.stride
     if not base.looks_closely:
-        return [_plan(support, (Look(sized(support, side or max(base.trained_size, LEAST_SIDE), stride)),), None)]
-    if isinstance(support.encoding, ClassEncoding | SoftEncoding):
+        look = Look(sized(support, side or max(base.trained_size, LEAST_SIDE), stride))
+        plans = [_plan(support, (look,), None)]
+    elif isinstance(support.encoding, ClassEncoding | SoftEncoding):
         looks = _class_looks(support, side or _useful(support, CLASS_SIDE), stride)
-        return [_plan(support, looks, depths) for depths in (CLASS_DEPTHS, SHALLOW_DEPTHS)]
-    largest = side or _useful(support, VALUE_SIDE)
-    flips = (False, True) if flip else (False,)
-    ways = product((largest, largest * SECOND_VALUE_SIDE), flips)
-    return [_plan(support, _value_looks(support, list(ways), stride), VALUE_DEPTHS)]
+        plans = [_plan(support, looks, depths) for depths in (CLASS_DEPTHS, MIDDLE_DEPTHS, SHALLOW_DEPTHS)]
+    else:
+        largest = side or _useful(support, VALUE_SIDE)
+        flips = (False, True) if flip else (False,)
+        ways = list(product((largest, largest * SECOND_VALUE_SIDE), flips))
+        plans = [_plan(support, _value_looks(support, ways, stride), VALUE_DEPTHS)]
+        if side is None and largest > FAST_PAIR_SIDE:
+            plans.append(_plan(support, _small_pair(support, flip, stride), VALUE_DEPTHS))
+    return [Candidate(base, plan) for plan in plans]
 
 
-def fast_plans(base: Base, support: Support, flip: bool) -> list[Plan]:
+def fast_candidates(base: Base, support: Support, flip: bool) -> list[Candidate]:
     """All take about the same time."""
     if not base.looks_closely:
         raise UserError("--fast needs a ViT with no VAE's decoder, which this checkpoint lacks. Leave one of them out.")
     stride = base.network.backbone.stride
-    deep, shallow, twice = (_useful(support, side) for side in (FAST_SIDE, FAST_SHALLOW_SIDE, FAST_PAIR_SIDE))
     if isinstance(support.encoding, ClassEncoding | SoftEncoding):
-        choices = (deep, CLASS_DEPTHS), (shallow, SHALLOW_DEPTHS)
-        return [_plan(support, _class_looks(support, side, stride), depths, FAST_CELLS) for side, depths in choices]
-    pair = (twice, False), (twice if flip else twice * SECOND_VALUE_SIDE, flip)
-    return [_plan(support, _value_looks(support, pair, stride), VALUE_DEPTHS, FAST_CELLS)]
+        deep, shallow = (_class_looks(support, _useful(support, side), stride) for side in FAST_SIDES)
+        plans = [_plan(support, deep, CLASS_DEPTHS, FAST_CELLS), _plan(support, shallow, SHALLOW_DEPTHS, FAST_CELLS)]
+    else:
+        plans = [_plan(support, _small_pair(support, flip, stride), VALUE_DEPTHS, FAST_CELLS)]
+    return [Candidate(base, plan) for plan in plans]
 
 
 def _native_side(support: Support) -> float:
@@ -75,6 +90,12 @@ def _useful(support: Support, side: float) -> float:
 
 def _class_looks(support: Support, side: float, stride: int) -> tuple[Look, ...]:
     return (Look(sized(support, side, 2 * stride), quartered=side > MOST_WHOLE_SIDE),)
+
+
+def _small_pair(support: Support, flip: bool, stride: int) -> tuple[Look, ...]:
+    side = _useful(support, FAST_PAIR_SIDE)
+    second = side if flip else side * SECOND_VALUE_SIDE
+    return _value_looks(support, [(side, False), (second, flip)], stride)
 
 
 def _value_looks(support: Support, ways: Sequence[tuple[float, bool]], stride: int) -> tuple[Look, ...]:

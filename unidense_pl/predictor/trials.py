@@ -15,13 +15,14 @@ from unidense_pl.models.readout import Features
 from unidense_pl.models.vit import ViTBackbone
 from unidense_pl.parallel import background_map
 from unidense_pl.predictor.multiscale import Plan, Viewer
+from unidense_pl.predictor.plan import Candidate
 from unidense_pl.progress import progress
 
 RIDGE_FOLDS = 5
 # The ridge penalty is this over the number of images. Choosing it by cross-validation on ten images is too noisy.
 PENALTIES = {"classes": 0.4, "objects": 0.4, "soft": 0.4, "values": 2.5, "normals": 2.5}
 # The features of some images are kept for the refiner, within both of these limits.
-KEPT_BYTES = 2**30
+KEPT_BYTES = 2**31
 KEPT_IMAGES = 64
 MIRROR_LOSS = 0.5  # a mirror is wrong if it costs this share of what the readout gains over a constant
 
@@ -81,24 +82,25 @@ class Trial:
 
 
 def run_trials(
-    plans: Sequence[Plan], viewer_for: Callable[[Plan], Viewer], support: Support, verbose: bool
+    candidates: Sequence[Candidate], viewer_for: Callable[[Candidate], Viewer], support: Support, verbose: bool
 ) -> list[Trial]:
-    """Neighbouring plans that differ only in the blocks that they read share their passes."""
-    trials: list[Trial] = []
+    """A trial for each, in order. Neighbours that differ only in the blocks that they read share their passes."""
+    trials = [Trial(viewer_for(candidate), support) for candidate in candidates]
     spacing = 0
-    for _, alike in groupby(plans, key=lambda plan: plan.looks):
-        sharing = [Trial(viewer_for(plan), support) for plan in alike]
-        widest = sharing[0].viewer if len(sharing) == 1 else viewer_for(_union([one.viewer.plan for one in sharing]))
+    for _, alike in groupby(zip(candidates, trials, strict=True), key=lambda pair: pair[0].passes):
+        own, sharing = zip(*alike, strict=True)
+        widest = sharing[0].viewer if len(sharing) == 1 else viewer_for(_union(own))
         device = widest.model.readout.fine.weight.device
         pairs = _examples(support, widest.plan)
         for index, (image, label) in enumerate(progress(pairs, "looking", len(support), disable=not verbose)):
             seen = widest.look(image.to(device))
-            spacing = spacing or _spacing(seen, len(support))
+            if not spacing:
+                over_widest = sum(_breadth(trial.viewer) for trial in trials) / _breadth(widest)
+                spacing = _spacing(seen, over_widest, len(support))
             for trial in sharing:
                 trial.add(index, [_narrowed(one, widest, trial.viewer) for one in seen], label.to(device), spacing)
         for trial in sharing:
             trial.solve()
-        trials += sharing
     return trials
 
 
@@ -107,8 +109,10 @@ def _examples(support: Support, plan: Plan) -> Iterator[tuple[Tensor, Tensor]]:
     return background_map(lambda n: (support.image(n, plan.size), support.label(n, label_size)), range(len(support)))
 
 
-def _union(plans: Sequence[Plan]) -> Plan:
-    return replace(plans[0], depths=tuple(sorted({depth for plan in plans for depth in plan.depths or ()})))
+def _union(candidates: Sequence[Candidate]) -> Candidate:
+    depths = sorted({depth for _, plan in candidates for depth in plan.depths or ()})
+    base, plan = candidates[0]
+    return Candidate(base, replace(plan, depths=tuple(depths)))
 
 
 def _narrowed(features: Features, wide: Viewer, narrow: Viewer) -> Features:
@@ -124,9 +128,14 @@ def _narrowed(features: Features, wide: Viewer, narrow: Viewer) -> Features:
     return Features(torch.cat([*kept, rest], 1))
 
 
-def _spacing(seen: list[Features], images: int) -> int:
-    """One image in this many is kept, so that those which fit are evenly spread over the set."""
+def _breadth(viewer: Viewer) -> int:
+    """Proportional to the size of an image's features."""
+    return viewer.model.readout.fine.in_channels * sum(math.prod(look.size) for look in viewer.plan.looks)
+
+
+def _spacing(seen: list[Features], factor: float, images: int) -> int:
+    """One image in this many is kept, evenly over the set. All trials' features are `factor` times those `seen`."""
     numbers = sum(maps.numel() for features in seen for maps in features if maps is not None)
-    image_bytes = numbers * torch.bfloat16.itemsize
+    image_bytes = round(factor * numbers * torch.bfloat16.itemsize)
     fitting = max(1, min(KEPT_IMAGES, KEPT_BYTES // image_bytes))
     return math.ceil(images / fitting)
