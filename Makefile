@@ -65,7 +65,8 @@ gpu-check: $(INSTALLED)
 
 bench-fewshot: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
-	$(BIN)/python benchmarks/fewshot.py
+	$(BIN)/python benchmarks/public_sets.py
+	$(BIN)/python benchmarks/fewshot.py data/fewshot/* $(OPTIONS)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
