@@ -1,6 +1,5 @@
 """Fitting the plan to the task, `--fast` and `--unlabelled`."""
 
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +13,11 @@ from scenes import cells, scene, write_set
 import unidense_pl
 from unidense_pl.labels.pairs import gather_pairs
 from unidense_pl.labels.survey import read_support
-from unidense_pl.predictor.band_mixer import BandMixer
-from unidense_pl.predictor.base_weights import CLASS_DEPTHS, SHALLOW_DEPTHS, Base
+from unidense_pl.predictor.base_weights import SHALLOW_DEPTHS, Base
 from unidense_pl.predictor.choice import chosen_trial
-from unidense_pl.predictor.fitting import Fitter
 from unidense_pl.predictor.multiscale import Look, Plan, Viewer
-from unidense_pl.predictor.plan import Candidate
 from unidense_pl.predictor.teaching import with_predicted
-from unidense_pl.predictor.trials import Trial, run_trials
+from unidense_pl.predictor.trials import Trial
 
 
 def support_of(pairs, kind):
@@ -29,36 +25,19 @@ def support_of(pairs, kind):
     return read_support(gather_pairs(None, list(images), list(labels)), kind, [()])
 
 
-def noise(count, bands=3):
+def noise(count):
     rng = np.random.default_rng(0)
-    return [
-        (rng.integers(0, 255, (32, 32, bands), np.uint8), rng.integers(0, 2, (32, 32), np.uint8)) for _ in range(count)
-    ]
+    return [(rng.integers(0, 255, (32, 32, 3), np.uint8), rng.integers(0, 2, (32, 32), np.uint8)) for _ in range(count)]
 
 
-@pytest.mark.parametrize("bands", [3, 5])
 @torch.no_grad()
-def test_plans_that_share_their_passes_get_the_readouts_that_they_would_alone(bands, tmp_path):
-    support = support_of(noise(3, bands), "classes")
-    base = Base.plain(save_tiny_vit(tmp_path / "vit", depth=12))
-    fitter = Fitter(None, True, 0, False)
-    mixer = None if bands == 3 else BandMixer(bands)
-    routed = fitter._routed(base, support, mixer)
-    plans = [Plan((64, 64), (Look((64, 64)),), (32, 32), None, depths) for depths in (CLASS_DEPTHS, SHALLOW_DEPTHS)]
-
-    def tried(plans):
-        return run_trials(
-            [Candidate(base, plan) for plan in plans], partial(fitter._viewer, routed, mixer), support, False
-        )
-
-    for plan, shared in zip(plans, tried(plans), strict=True):
-        (alone,) = tried([plan])
-        torch.testing.assert_close(shared.viewer.model.readout.state_dict(), alone.viewer.model.readout.state_dict())
-    passed = []
-    for number, block in enumerate(alone.viewer.model.network.backbone.vit.blocks):
-        block.register_forward_hook(lambda *_, number=number: passed.append(number))
-    alone.viewer(support.image(0, (64, 64)))
-    assert max(passed) == 5
+def test_a_shallow_plan_leaves_the_later_blocks_out(tmp_path):
+    whole = Base.plain(save_tiny_vit(tmp_path / "vit", depth=12)).network.backbone.at_depths(range(1, 13))
+    image = torch.rand(1, 3, 32, 32)
+    expected = whole(image, ())[0][::-1]
+    whole.vit.blocks[6].register_forward_hook(lambda *_: pytest.fail("the seventh block ran"))
+    maps, _ = whole.at_depths(SHALLOW_DEPTHS)(image, ())
+    torch.testing.assert_close(maps, [expected[5], expected[3], expected[1]])
 
 
 def made_up_trial(support, depths, misses):

@@ -25,7 +25,7 @@ from unidense_pl.predictor.teaching import unlabelled_images, with_predicted
 MAX_SHOTS = 1000
 SIZES = range(64, 2049)
 TILES = range(64, 8193)
-TIE = 1.05  # a cheaper plan is taken if its squared error is within this factor of the best's
+TIE = 1.02  # a cheaper plan is taken if its squared error is within this factor of the best's
 VALIDATION_FOLDS = 3
 MANY_SHOTS = 30  # from this many images on, one fold is enough to validate
 

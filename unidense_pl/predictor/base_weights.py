@@ -18,9 +18,7 @@ from unidense_pl.models.vit import DINOV2_SMALL, LOCAL, ViTBackbone
 
 VALUE_DEPTHS = 8, 10, 11, 12
 CLASS_DEPTHS = 2, *VALUE_DEPTHS  # an early block still holds colour and texture
-# These are often enough for textures, maps and things under a microscope.
-MIDDLE_DEPTHS = 2, 4, 6, 8
-SHALLOW_DEPTHS = 2, 4, 6
+SHALLOW_DEPTHS = 2, 4, 6  # often enough for textures, maps and things under a microscope
 
 
 @dataclass(frozen=True)

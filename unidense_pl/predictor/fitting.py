@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -58,8 +57,8 @@ class Fitter:
             mixer.fit(support)
         with best_precision(first.device):
             routed = self._routed(first, support, mixer)
-            viewer_for = partial(self._viewer, routed, mixer and mixer.to(first.device))
-            trials = run_trials(candidates, viewer_for, taught, self.verbose)
+            viewers = [self._viewer(routed, mixer, candidate) for candidate in candidates]
+            trials = run_trials(viewers, taught, self.verbose)
             trial = chosen_trial(trials, support, tie)
             base = candidates[trials.index(trial)].base
             viewer = trial.viewer
@@ -82,7 +81,7 @@ class Fitter:
             if plan.depths is not None:
                 model.readout = model.network.head.readout(routed.readout.fine.out_channels).to(base.device)
             if mixer is not None:
-                model.readout = mixer.widened(model.readout)
+                model.readout = mixer.to(base.device).widened(model.readout)
         return Viewer(model, plan, mixer=mixer).eval()
 
     def _routed(self, base: Base, support: Support, mixer: BandMixer | None) -> TaskModel:

@@ -8,11 +8,12 @@ from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding, SoftEncoding
 from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.labels.support import Support
-from unidense_pl.predictor.base_weights import CLASS_DEPTHS, MIDDLE_DEPTHS, SHALLOW_DEPTHS, VALUE_DEPTHS, Base
+from unidense_pl.predictor.base_weights import CLASS_DEPTHS, SHALLOW_DEPTHS, VALUE_DEPTHS, Base
 from unidense_pl.predictor.multiscale import Look, Plan
 from unidense_pl.predictor.refiner import STRIDE
 
 CLASS_SIDE = 896  # classes gain from every token
+SMALLER_CLASS_SIDE = 616  # for under half of the time
 VALUE_SIDE = 448  # values need the whole scene in one look
 SECOND_VALUE_SIDE = 0.75  # as a share of the first
 MOST_WHOLE_SIDE = 560  # a larger look at classes is taken in quarters
@@ -42,11 +43,6 @@ class Candidate(NamedTuple):
     base: Base
     plan: Plan
 
-    @property
-    def passes(self) -> tuple[int, tuple[Look, ...]]:
-        """Equal for those that can share the backbone's passes."""
-        return id(self.base), self.plan.looks
-
 
 def usual_candidates(base: Base, support: Support, flip: bool, side: int | None) -> list[Candidate]:
     """The first is the safest. `side` overrides that of the largest look."""
@@ -55,8 +51,10 @@ def usual_candidates(base: Base, support: Support, flip: bool, side: int | None)
         look = Look(sized(support, side or max(base.trained_size, LEAST_SIDE), stride))
         plans = [_plan(support, (look,), None)]
     elif isinstance(support.encoding, ClassEncoding | SoftEncoding):
-        looks = _class_looks(support, side or _useful(support, CLASS_SIDE), stride)
-        plans = [_plan(support, looks, depths) for depths in (CLASS_DEPTHS, MIDDLE_DEPTHS, SHALLOW_DEPTHS)]
+        largest = side or _useful(support, CLASS_SIDE)
+        plans = [_plan(support, _class_looks(support, largest, stride), CLASS_DEPTHS)]
+        if side is None and largest > SMALLER_CLASS_SIDE:
+            plans.append(_plan(support, _class_looks(support, SMALLER_CLASS_SIDE, stride), CLASS_DEPTHS))
     else:
         largest = side or _useful(support, VALUE_SIDE)
         flips = (False, True) if flip else (False,)

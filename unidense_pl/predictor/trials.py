@@ -1,9 +1,9 @@
 """Trying plans on the support images: each gets a readout, and is judged on images that the readout has not seen."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import compress, cycle, groupby
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -12,17 +12,15 @@ from unidense_pl.adaptation.ridge import Ridge
 from unidense_pl.errors import UserError
 from unidense_pl.labels.support import Support
 from unidense_pl.models.readout import Features
-from unidense_pl.models.vit import ViTBackbone
 from unidense_pl.parallel import background_map
 from unidense_pl.predictor.multiscale import Plan, Viewer
-from unidense_pl.predictor.plan import Candidate
 from unidense_pl.progress import progress
 
 RIDGE_FOLDS = 5
 # The ridge penalty is this over the number of images. Choosing it by cross-validation on ten images is too noisy.
 PENALTIES = {"classes": 0.4, "objects": 0.4, "soft": 0.4, "values": 2.5, "normals": 2.5}
 # The features of some images are kept for the refiner, within both of these limits.
-KEPT_BYTES = 2**31
+KEPT_BYTES = 3 * 2**29
 KEPT_IMAGES = 64
 MIRROR_LOSS = 0.5  # a mirror is wrong if it costs this share of what the readout gains over a constant
 
@@ -81,51 +79,26 @@ class Trial:
         return [not look.flipped for look in self.viewer.plan.looks]
 
 
-def run_trials(
-    candidates: Sequence[Candidate], viewer_for: Callable[[Candidate], Viewer], support: Support, verbose: bool
-) -> list[Trial]:
-    """A trial for each, in order. Neighbours that differ only in the blocks that they read share their passes."""
-    trials = [Trial(viewer_for(candidate), support) for candidate in candidates]
+def run_trials(viewers: Sequence[Viewer], support: Support, verbose: bool) -> list[Trial]:
+    """A trial for each, in order. All keep the same images."""
+    trials = []
     spacing = 0
-    for _, alike in groupby(zip(candidates, trials, strict=True), key=lambda pair: pair[0].passes):
-        own, sharing = zip(*alike, strict=True)
-        widest = sharing[0].viewer if len(sharing) == 1 else viewer_for(_union(own))
-        device = widest.model.readout.fine.weight.device
-        pairs = _examples(support, widest.plan)
-        for index, (image, label) in enumerate(progress(pairs, "looking", len(support), disable=not verbose)):
-            seen = widest.look(image.to(device))
-            if not spacing:
-                over_widest = sum(_breadth(trial.viewer) for trial in trials) / _breadth(widest)
-                spacing = _spacing(seen, over_widest, len(support))
-            for trial in sharing:
-                trial.add(index, [_narrowed(one, widest, trial.viewer) for one in seen], label.to(device), spacing)
-        for trial in sharing:
-            trial.solve()
+    for viewer in viewers:
+        trial = Trial(viewer, support)
+        device = viewer.model.readout.fine.weight.device
+        examples = _examples(support, viewer.plan)
+        for index, (image, label) in enumerate(progress(examples, "looking", len(support), disable=not verbose)):
+            seen = viewer.look(image.to(device))
+            spacing = spacing or _spacing(seen, sum(map(_breadth, viewers)) / _breadth(viewer), len(support))
+            trial.add(index, seen, label.to(device), spacing)
+        trial.solve()
+        trials.append(trial)
     return trials
 
 
 def _examples(support: Support, plan: Plan) -> Iterator[tuple[Tensor, Tensor]]:
     label_size = 2 * plan.coarse[0], 2 * plan.coarse[1]
     return background_map(lambda n: (support.image(n, plan.size), support.label(n, label_size)), range(len(support)))
-
-
-def _union(candidates: Sequence[Candidate]) -> Candidate:
-    depths = sorted({depth for _, plan in candidates for depth in plan.depths or ()})
-    base, plan = candidates[0]
-    return Candidate(base, replace(plan, depths=tuple(depths)))
-
-
-def _narrowed(features: Features, wide: Viewer, narrow: Viewer) -> Features:
-    """What `narrow` would see, from what `wide` does. For each picture the deepest block is first, and bands last."""
-    if narrow is wide:
-        return features
-    given, wanted = wide.model.network.backbone, narrow.model.network.backbone
-    assert isinstance(given, ViTBackbone) and isinstance(wanted, ViTBackbone)
-    bands = 0 if wide.mixer is None else wide.mixer.bands
-    blocks, rest = features.fine.split([features.fine.shape[1] - bands, bands], 1)
-    taps = cycle(reversed(given.taps))
-    kept = [block for block in blocks.split(given.widths[0], 1) if next(taps) in wanted.taps]
-    return Features(torch.cat([*kept, rest], 1))
 
 
 def _breadth(viewer: Viewer) -> int:
