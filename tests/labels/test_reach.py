@@ -23,6 +23,8 @@ def extremes(label, ignore=()):
         (np.float32(3000 + 1000 * RAMP), (), [2000, 5000]),
         (np.float32(3000 + 1000 * RAMP.clip(max=0.9)), (), [2100, 3900]),  # it saturates
         (np.float32(0.1 + 0.8 * RAMP), (), [0.01, 0.99]),  # shares
+        (np.float32(-0.9 + 1.8 * RAMP), (), [-0.99, 0.99]),  # cosines
+        (np.float32(359 * RAMP), (), [0, 359.9]),
         (np.float32(-500 + 1000 * RAMP), (), [-1500, 1500]),
         (np.float32(1000 * RAMP), (), [0, 2000]),
         (np.float32(1000 * 10**RAMP), (), [100, 19000]),  # learned as a logarithm

@@ -1,6 +1,7 @@
 """Objects: their labels in every form, their ids, tables and scores."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -251,3 +252,13 @@ def test_crowded_copies_have_more_objects_that_touch_and_labels_that_fit_their_p
         assert ((grey > 10) == (crowded > 0)).all()
         assert all(len(np.unique(grey[crowded == number])) == 1 for number in np.unique(crowded))
         assert np.isnan(zones[:8]).all() and not np.isnan(zones[8:]).any()
+
+
+@pytest.mark.parametrize("height", [701, 707, 733])
+def test_a_crowded_copy_of_a_wide_tile_fills_its_view(height):
+    ids = np.zeros((height, 2000), np.uint8)
+    ids[300:320, 900:920] = 1
+    support = understood(kind="objects", images=[ids * 200], labels=[ids])
+    tile = support.scene(0).crop((slice(None), slice(None)), view=ids.shape)
+    copy = with_crowds(replace(support, images=[tile]), 1, 0).scene(1)
+    assert copy.view == copy.size and max(copy.size) < 2000

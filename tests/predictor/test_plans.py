@@ -98,6 +98,21 @@ def test_high_effort_takes_the_backbone_that_sees_the_task(blind, tmp_path, monk
     assert (predictor.predict(scene(7)[0]) == 50 * scene(7)[1]).mean() > 0.97
 
 
+def test_unlabelled_images_neither_flatter_the_estimate_nor_crowd_labels_out(tiny_vit, monkeypatch):
+    monkeypatch.setattr("unidense_pl.predictor.trials.KEPT_IMAGES", 5)
+    monkeypatch.setattr("unidense_pl.predictor.refiner_training.MOST_STEPS", 3)
+    images, labels = map(list, zip(*noise(4), strict=True))
+    options = {"images": images, "labels": labels, "backbone": tiny_vit, "size": 64}
+    said = []
+    taught = unidense_pl.adapt(**options, unlabelled=3 * images, report=said.append)
+    plain = unidense_pl.adapt(**options, report=None)
+    assert taught.estimate.error == plain.estimate.error
+    assert any(line.startswith("NOTHING") for line in said)
+    assert taught.familiarity.usual == plain.familiarity.usual
+    with pytest.raises(unidense_pl.UserError, match="in a list"):
+        unidense_pl.adapt(**options, unlabelled=images[0])
+
+
 def test_a_teacher_labels_whole_images_and_tiles_but_no_strangers(classes_task):
     teacher = unidense_pl.load(classes_task)
     support = support_of([(image, 50 * ids) for image, ids in map(scene, range(3))], "classes")

@@ -128,8 +128,9 @@ def _scene(canvas: Canvas, original: Scene) -> Scene:
     bands = replace(original.bands, low=[0.0] * count, high=[1.0] * count, partial=False)
     view: Size | None = None
     if original.view is not None:
-        zoom = len(canvas.ids) / original.size[0]
-        view = round(original.view[0] * zoom), round(original.view[1] * zoom)
+        sides = zip(original.view, canvas.ids.shape, original.size, strict=True)
+        height, width = (round(whole * new / old) for whole, new, old in sides)
+        view = height, width
     return Scene(Raster(original.raster.name, canvas.pixels), bands, view=view)
 
 

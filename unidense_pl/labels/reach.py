@@ -10,7 +10,9 @@ from unidense_pl.labels.mask_classes import Code
 from unidense_pl.labels.rasters.raster import Array
 
 PILED = 0.005  # with this share of the values exactly at an end, that is a bound, as where a sensor saturates
-CEILINGS = 0, 1, 100, 255  # as of shares, percentages and bytes
+# Bounds that values often have: as shares, cosines, percentages, bytes and angles.
+FLOORS = 0, -1, -90, -100, -180
+CEILINGS = 0, 1, 90, 100, 180, 255, 360
 APPROACH = 0.9  # the share of the way to a bound or to a marker for holes that values may go
 
 
@@ -19,7 +21,7 @@ def with_reach(encoding: ValueEncoding, values: Array, ignore: Sequence[Code]) -
     low, high = np.array(encoding.low), np.array(encoding.high)
     markers = [value for code in ignore for value in code]
     tops = [] if encoding.dtype == "float32" else [np.iinfo(encoding.dtype).max]
-    below = _room(-low, [0, *(-marker for marker in markers)], high - low, values == low)
+    below = _room(-low, [-wall for wall in (*FLOORS, *markers)], high - low, values == low)
     above = _room(high, [*CEILINGS, *tops, *markers], high - low, values == high)
     if tops:
         below, above = np.floor(below), np.floor(above)

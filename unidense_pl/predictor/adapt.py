@@ -13,19 +13,20 @@ from unidense_pl.labels.support import Support
 from unidense_pl.labels.survey import read_support
 from unidense_pl.models.vit import DINOV2_BASE
 from unidense_pl.predictor.base_weights import Base
-from unidense_pl.predictor.fitting import Fit, Fitter
-from unidense_pl.predictor.plan import fast_candidates, usual_candidates
+from unidense_pl.predictor.choice import LEAST_GROUPS, can_choose
+from unidense_pl.predictor.fitting import Fitter
+from unidense_pl.predictor.learning import Learner
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.scores import Scores
 from unidense_pl.predictor.scoring import scorer
 from unidense_pl.predictor.self_check import check
 from unidense_pl.predictor.support_tiles import in_views, learned_scale
-from unidense_pl.predictor.teaching import unlabelled_images, with_predicted
+from unidense_pl.predictor.teaching import unlabelled_images
 
 MAX_SHOTS = 1000
 SIZES = range(64, 2049)
 TILES = range(64, 8193)
-TIE = 1.02  # a cheaper plan is taken if its squared error is within this factor of the best's
+TIES = {"normal": 1.02, "high": 1.0}  # by the effort
 VALIDATION_FOLDS = 3
 MANY_SHOTS = 30  # from this many images on, one fold is enough to validate
 
@@ -115,27 +116,27 @@ def adapt(
 
     base = Base.chosen(checkpoint, backbone).to(target)
     flip = flip and examples.encoding.flippable
-    fitter = Fitter(scale, flip, seed, verbose=report is not None)
-    candidates = usual_candidates(base, examples, flip, size)
-    if effort == "high" and checkpoint is None and backbone is None:
-        candidates += usual_candidates(Base.plain(DINOV2_BASE).to(target), examples, flip, size)
-    final_candidates = fast_candidates(base, examples, flip) if fast else candidates
-    tie = 1 if fast or effort == "high" else TIE
-
-    def learn(part: Support, tell: Callable[[str], None] | None = None) -> Fit:
-        taught = with_predicted(part, fitter.fit(part, candidates, tie=1).predictor, further, tell) if further else None
-        return fitter.fit(part, final_candidates, tie, taught)
-
-    predictor, held_out, mirror_is_wrong = learn(examples, report)
-    if mirror_is_wrong:
+    bases = [base]
+    if effort == "high" and not can_choose(examples.groups):
+        say(f"--effort high changes nothing: it takes {LEAST_GROUPS} different images to choose between plans.")
+    elif effort == "high" and checkpoint is None and backbone is None:
+        bases.append(Base.plain(DINOV2_BASE).to(target))
+    fitter = Fitter(scale, flip, TIES[effort], seed, verbose=report is not None)
+    learner = Learner(fitter, bases, size, fast, further)
+    predictor, judged = learner.learn(examples, report)
+    if len(bases) > 1:
+        say(f"The better backbone on held-out images is {predictor.base['name']}.")
+    if judged.mirror_is_wrong:
         say("A mirror would change these values, as it does a direction, so none is used.")
-    checked = check(predictor.viewer, examples, held_out)
+    if further:
+        say("The estimate below is of learning from the labelled images alone.")
+    checked = check(judged.predictor.viewer, examples, judged.held_out)
     predictor.estimate = checked.estimate
     predictor.sharpness = checked.sharpness
     for line in checked.lines():
         say(line)
     if validate:
-        predictor.validation = _validate(examples, lambda part: learn(part).predictor)
+        predictor.validation = _validate(examples, lambda part: learner.learn(part).predictor)
         say(f"Estimated on support images that were held out in turn:\n{predictor.validation}")
     return predictor
 

@@ -1,6 +1,6 @@
 """Of the plans that were tried, the cheapest that does about as well as the best."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -23,6 +23,10 @@ class Option(NamedTuple):
         return self.trial.plan_with(self.looks).cost
 
 
+def can_choose(groups: Iterable[int]) -> bool:
+    return len(set(groups)) >= LEAST_GROUPS
+
+
 def chosen_trial(trials: Sequence[Trial], support: Support, tie: float) -> Trial:
     """`support` holds the images to judge by, which come first among those that the trials have seen.
 
@@ -30,7 +34,7 @@ def chosen_trial(trials: Sequence[Trial], support: Support, tie: float) -> Trial
     """
     options = [Option(trial, looks) for trial in trials for looks in _subsets(len(trial.viewer.plan.looks))]
     judges = [index for index in trials[0].outputs if index < len(support)]
-    if len(options) == 1 or len({support.groups[index] for index in judges}) < LEAST_GROUPS:
+    if len(options) == 1 or not can_choose(support.groups[index] for index in judges):
         return trials[0]
     errors = torch.stack([_errors(options, support, index) for index in judges]).sum(0)
     best = min(compress(options, errors <= tie * errors.min()), key=lambda option: option.cost)

@@ -32,6 +32,7 @@ STEP_IMAGES = 10  # the most in one router step
 
 class Fit(NamedTuple):
     predictor: Predictor
+    base: Base
     held_out: dict[int, Tensor]  # by their index, some support images' maps from readouts that have not seen them
     mirror_is_wrong: bool
 
@@ -40,15 +41,13 @@ class Fit(NamedTuple):
 class Fitter:
     scale: Scale
     flip: bool
+    tie: float  # a cheaper plan is taken if its squared error is within this factor of the best's
     seed: int
     verbose: bool
 
     @torch.no_grad()
-    def fit(self, support: Support, candidates: Sequence[Candidate], tie: float, taught: Support | None = None) -> Fit:
-        """`taught` is the support with further images after it, which are learned from and judge nothing.
-
-        A cheaper candidate is taken if its squared error is within the factor `tie` of the best's.
-        """
+    def fit(self, support: Support, candidates: Sequence[Candidate], taught: Support | None = None) -> Fit:
+        """`taught` is the support with further images after it, which are learned from and judge nothing."""
         first = candidates[0].base  # only a lone base has routers
         taught = with_crowds(taught or support, len(support), self.seed)
         mixer = None
@@ -58,8 +57,8 @@ class Fitter:
         with best_precision(first.device):
             routed = self._routed(first, support, mixer)
             viewers = [self._viewer(routed, mixer, candidate) for candidate in candidates]
-            trials = run_trials(viewers, taught, self.verbose)
-            trial = chosen_trial(trials, support, tie)
+            trials = run_trials(viewers, taught, len(support), self.verbose)
+            trial = chosen_trial(trials, support, self.tie)
             base = candidates[trials.index(trial)].base
             viewer = trial.viewer
             mirror_is_wrong = trial.mirror_is_wrong
@@ -68,11 +67,11 @@ class Fitter:
             familiarity = Familiarity.of({index: trial.seen[index] for index in own}, support.groups, self.seed)
             del trial, trials  # their features are large
             flip = self.flip and not mirror_is_wrong
-            viewer.refiner = train_refiner(taught, held_out, viewer.plan, flip, self.seed, self.verbose)
+            viewer.refiner = train_refiner(taught, held_out, own, viewer.plan, flip, self.seed, self.verbose)
             centroids = support_centroids(viewer, support, self.seed)
         about_files = support.encoding, support.bands, support.ignore, self.scale
         predictor = Predictor(viewer, base.identity, *about_files, centroids, familiarity)
-        return Fit(predictor, {index: held_out[index] for index in own}, mirror_is_wrong)
+        return Fit(predictor, base, {index: held_out[index] for index in own}, mirror_is_wrong)
 
     def _viewer(self, routed: TaskModel, mixer: BandMixer | None, candidate: Candidate) -> Viewer:
         base, plan = candidate

@@ -51,9 +51,15 @@ Batch = tuple[Tensor, Tensor, Tensor]  # images, the readout's maps, labels
 
 
 def train_refiner(
-    support: Support, held_out: Mapping[int, Tensor], plan: Plan, flip: bool, seed: int, verbose: bool
+    support: Support,
+    held_out: Mapping[int, Tensor],
+    own: list[int],
+    plan: Plan,
+    flip: bool,
+    seed: int,
+    verbose: bool,
 ) -> Refiner:
-    """`held_out` has the readout's maps for some of the support images, by their index."""
+    """`held_out` has the readout's maps for some images, by their index. The user labelled those in `own`."""
     grid = plan.grid
     assert grid is not None
     task = support.encoding.task
@@ -90,7 +96,7 @@ def train_refiner(
         return pixel_loss + _dice(task, output, labels) if classes else pixel_loss
 
     # For values such as depth it would only learn the support images by heart, so some are kept back to judge it.
-    judges = [] if classes or soft else _judges(support, list(maps))
+    judges = [] if classes or soft else _judges(support, own)
     pupils = [index for index in maps if index not in judges]
     cells_to_see = PASSES * len(pupils) * math.prod(grid)
     cells_per_step = BATCH * CROP**2

@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from unidense_pl.data.episodes import spread_evenly
 from unidense_pl.errors import UserError
@@ -31,6 +32,8 @@ def unlabelled_images(given: Pictures, say: Callable[[str], None]) -> list[Pictu
     """Those that will be used, evenly spread over the ones given."""
     if given is None:
         return []
+    if isinstance(given, np.ndarray | Image.Image) and np.asarray(given).ndim < 4:
+        raise UserError("unlabelled takes a folder, or a list of images. Put a single image in a list.")
     images = images_without_predictions(Path(given).expanduser(), say) if isinstance(given, str | Path) else list(given)
     if not images:
         raise UserError("there are no unlabelled images. Give some, or leave --unlabelled out.")

@@ -28,9 +28,10 @@ MIRROR_LOSS = 0.5  # a mirror is wrong if it costs this share of what the readou
 class Trial:
     """It is given the images one by one. `solve` then sets its viewer's readout, and the held-out outputs."""
 
-    def __init__(self, viewer: Viewer, support: Support) -> None:
+    def __init__(self, viewer: Viewer, support: Support, originals: int) -> None:
         self.viewer = viewer
         self.support = support
+        self.originals = originals  # the user's own images, which come first
         self.upright = Ridge(viewer.model.readout, support.encoding.task, RIDGE_FOLDS)
         self.mirrored = Ridge(viewer.model.readout, support.encoding.task, RIDGE_FOLDS)
         self.mirror_is_wrong = False
@@ -39,14 +40,15 @@ class Trial:
         self.seen: dict[int, list[Features]] = {}
         self.outputs: dict[int, list[Tensor]] = {}  # of a readout that has not seen them or their near-duplicates
 
-    def add(self, index: int, seen: list[Features], label: Tensor, spacing: int) -> None:
-        """One image in `spacing` is kept."""
+    def add(self, index: int, seen: list[Features], label: Tensor, room: int) -> None:
+        """Up to `room` images are kept: the originals, evenly spread, and then others."""
         flipped = [look.flipped for look in self.viewer.plan.looks]
         group = self.support.groups[index]
         fold = self.upright.add(list(compress(seen, self._upright_looks)), label, group)
         if any(flipped):
             self.mirrored.add(list(compress(seen, flipped)), label, group)
-        if fold is not None and index >= len(self.seen) * spacing:
+        is_due = index >= min(len(self.seen) * math.ceil(self.originals / room), self.originals)
+        if fold is not None and is_due and len(self.seen) < room:
             self.folds[index] = fold
             self.seen[index] = [features.map(torch.Tensor.bfloat16) for features in seen]
 
@@ -79,18 +81,18 @@ class Trial:
         return [not look.flipped for look in self.viewer.plan.looks]
 
 
-def run_trials(viewers: Sequence[Viewer], support: Support, verbose: bool) -> list[Trial]:
+def run_trials(viewers: Sequence[Viewer], support: Support, originals: int, verbose: bool) -> list[Trial]:
     """A trial for each, in order. All keep the same images."""
     trials = []
-    spacing = 0
+    room = 0
     for viewer in viewers:
-        trial = Trial(viewer, support)
+        trial = Trial(viewer, support, originals)
         device = viewer.model.readout.fine.weight.device
         examples = _examples(support, viewer.plan)
         for index, (image, label) in enumerate(progress(examples, "looking", len(support), disable=not verbose)):
             seen = viewer.look(image.to(device))
-            spacing = spacing or _spacing(seen, sum(map(_breadth, viewers)) / _breadth(viewer), len(support))
-            trial.add(index, seen, label.to(device), spacing)
+            room = room or _room(seen, sum(map(_breadth, viewers)) / _breadth(viewer))
+            trial.add(index, seen, label.to(device), room)
         trial.solve()
         trials.append(trial)
     return trials
@@ -106,9 +108,8 @@ def _breadth(viewer: Viewer) -> int:
     return viewer.model.readout.fine.in_channels * sum(math.prod(look.size) for look in viewer.plan.looks)
 
 
-def _spacing(seen: list[Features], factor: float, images: int) -> int:
-    """One image in this many is kept, evenly over the set. All trials' features are `factor` times those `seen`."""
+def _room(seen: list[Features], factor: float) -> int:
+    """How many images can be kept. All trials' features are `factor` times those `seen`."""
     numbers = sum(maps.numel() for features in seen for maps in features if maps is not None)
     image_bytes = round(factor * numbers * torch.bfloat16.itemsize)
-    fitting = max(1, min(KEPT_IMAGES, KEPT_BYTES // image_bytes))
-    return math.ceil(images / fitting)
+    return max(1, min(KEPT_IMAGES, KEPT_BYTES // image_bytes))
