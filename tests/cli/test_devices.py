@@ -58,6 +58,7 @@ def test_one_device_starts_no_process_group(tiny, tmp_path, capsys):
     assert "ranks 1, process group False" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_slurm_job_of_one_task_starts_its_own_ranks(tiny, tmp_path, monkeypatch):
     job = {"JOB_NAME": "job", "JOB_ID": "7", "NODELIST": "localhost", "NTASKS": "1", "NNODES": "1"}
     for key, value in (job | dict.fromkeys(("PROCID", "LOCALID", "NODEID"), "0")).items():

@@ -104,6 +104,7 @@ def test_five_signals_at_random_moments(number, ranks, tiny, trained, tmp_path):
     assert len({path.name for path in folder.glob("wandb/offline-run-*/*.wandb")}) == 6  # each has its own id
 
 
+@pytest.mark.slow
 def test_a_reader_that_the_signal_ends_too_costs_nothing(tiny, trained, tmp_path):
     command = *fit_command("pretrain", tiny, trained, 50), "--trainer.val_check_interval=1", "--runs", tmp_path
     process = spawn(*command, "--wandb=offline", "--trainer.callbacks=DeviceStatsMonitor")

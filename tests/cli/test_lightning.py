@@ -77,6 +77,7 @@ def test_gradients_are_clipped(algorithm, tiny, tmp_path):
     assert "gradient_clip_val was 0.01, now None" in refusal(*command)
 
 
+@pytest.mark.slow
 def test_the_example_backbone_goes_through_all_stages_and_is_imported_only_when_named(tiny, here):
     shutil.copy(ROOT / "examples/moe_resnet.py", here)
     cli("fit", "--config", "pretrain.yaml", *tiny, "--model.backbone", "moe_resnet.MoEResNet")

@@ -75,7 +75,7 @@ def test_every_fold_runs_and_can_be_scored_on_the_validation_buildings(fold, tin
     assert all(0 < row["mean"] < 1 for row in run["summary"])
 
 
-@pytest.mark.parametrize("family", ["vit", "unet"])
+@pytest.mark.parametrize("family", ["vit", pytest.param("unet", marks=pytest.mark.slow)])
 def test_all_stages_run_in_bf16_and_agree_with_fp32(family, tiny, tiny_diffusion, shards, tmp_path, monkeypatch):
     monkeypatch.setattr("unidense_pl.cli.trainer.has_bf16", lambda _: True)
     smoke = "--config=smoke", "--config=24gb", "--data.shards", shards, "--trainer.accelerator=cpu"

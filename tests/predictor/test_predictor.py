@@ -56,6 +56,7 @@ def test_among_many_rare_classes_the_refiner_is_no_worse_than_the_readout_alone(
     assert refined["mean IoU"] > 0.95 * plain["mean IoU"]
 
 
+@pytest.mark.slow
 def test_float_values_from_python_survive_saving_and_repeat(tmp_path):
     images, labels = zip(*((image, ids * np.float32(2.5) - 1) for image, ids in map(scene, range(3))), strict=True)
     first, second = (unidense_pl.adapt(images=images, labels=labels, kind="values", report=None) for _ in range(2))
@@ -198,6 +199,7 @@ def test_no_flip_keeps_left_and_right_apart(tiny_vit):
     assert (predictor.predict(stripes(9)[0]) == stripes(9)[1]).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_a_large_image_keeps_lines_that_the_backbone_cannot_see(tiny_vit):
     def scratched(seed):
         mask, rng = Image.new("L", (900, 700)), np.random.default_rng(seed)
