@@ -9,6 +9,7 @@ import torch
 from helpers import cli, refusal, save_tiny_vit
 from safetensors.torch import load_file, save_file
 from scenes import cells, scene, write_set
+from scipy.ndimage import gaussian_filter
 
 import unidense_pl
 from unidense_pl.labels.pairs import gather_pairs
@@ -111,6 +112,26 @@ def test_unlabelled_images_neither_flatter_the_estimate_nor_crowd_labels_out(tin
     assert taught.familiarity.usual == plain.familiarity.usual
     with pytest.raises(unidense_pl.UserError, match="in a list"):
         unidense_pl.adapt(**options, unlabelled=images[0])
+
+
+def test_high_effort_on_too_few_images_says_so_and_loads_no_second_backbone(tiny_vit, monkeypatch):
+    monkeypatch.setattr("unidense_pl.predictor.base_weights.DINOV2_SMALL", tiny_vit)
+    monkeypatch.setattr("unidense_pl.predictor.adapt.DINOV2_BASE", "local-dir:nowhere")
+    monkeypatch.setattr("unidense_pl.predictor.refiner_training.MOST_STEPS", 3)
+    images, labels = zip(*noise(3), strict=True)
+    said = []
+    unidense_pl.adapt(images=images, labels=labels, effort="high", size=64, report=said.append)
+    assert any("changes nothing" in line for line in said)
+
+
+def test_a_fast_task_of_directions_keeps_two_upright_looks(monkeypatch):
+    monkeypatch.setattr("unidense_pl.predictor.refiner_training.MOST_STEPS", 3)
+    heights = [gaussian_filter(np.random.default_rng(seed).normal(size=(72, 72)), 6) for seed in range(4)]
+    heights = [np.float32(height / height.std()) for height in heights]
+    images = [np.uint8((128 + 40 * height).clip(0, 255)) for height in heights]
+    slopes = [np.gradient(height, axis=1) for height in heights]
+    predictor = unidense_pl.adapt(images=images, labels=slopes, fast=True, report=None)
+    assert [look.flipped for look in predictor.viewer.plan.looks] == [False, False]
 
 
 def test_a_teacher_labels_whole_images_and_tiles_but_no_strangers(classes_task):
