@@ -10,7 +10,7 @@ from scipy import ndimage
 from unidense_pl.labels.encodings import ObjectEncoding
 from unidense_pl.labels.label import Label
 from unidense_pl.labels.objects import at_edge, classes_of, zones_of
-from unidense_pl.labels.rasters.raster import Array, Raster, Size, Window, nearest
+from unidense_pl.labels.rasters.raster import Array, Raster, Size, Window, capped, nearest
 from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.support import Support
 
@@ -59,8 +59,7 @@ def with_crowds(support: Support, originals: int, seed: int) -> Support:
 
 def _canvas(support: Support, index: int, rim: int) -> Canvas:
     scene = replace(support.scene(index), view=None)
-    zoom = min(1, MOST_SIDE / math.prod(scene.size) ** 0.5)
-    size = max(1, round(scene.size[0] * zoom)), max(1, round(scene.size[1] * zoom))
+    size = capped(scene.size, MOST_SIDE)
     ids, zones = nearest(support.truth(index), size).transpose(2, 0, 1)
     known = ~np.isnan(zones)
     if (holes := scene.holes()) is not None:

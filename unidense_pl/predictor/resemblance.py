@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from unidense_pl.models.vit import ViTBackbone
 from unidense_pl.predictor.base_weights import CLASS_DEPTHS
 from unidense_pl.predictor.centroids import k_means
 from unidense_pl.predictor.multiscale import Viewer
-from unidense_pl.predictor.tiling import spans, window_of
+from unidense_pl.predictor.tiling import covering_windows, window_of
 
 SIDE = 224
 CENTROIDS = 256
@@ -48,10 +47,10 @@ def resemblance(viewer: Viewer, centroids: Tensor, scene: Scene, view: Size) -> 
     is_crop = scene.size[0] < view[0] and scene.size[1] < view[1]
     if is_crop:  # with so few tokens, its features would differ from a view's whatever it shows
         view = scene.size
-    windows = list(product(*(spans(side, tile, 0) for side, tile in zip(scene.size, view, strict=True))))
+    windows = covering_windows(scene.size, view)
     views = []
     for index in np.random.default_rng(0).permutation(len(windows)):
-        tile = scene.crop(window_of(*windows[index]), view)
+        tile = scene.crop(windows[index], view)
         holes = tile.holes()
         if holes is None or not holes.all():
             views.append(tile)

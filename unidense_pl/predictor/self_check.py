@@ -12,7 +12,7 @@ from torch import Tensor
 from unidense_pl.adaptation.ridge import pooled_labels
 from unidense_pl.hardware import best_precision
 from unidense_pl.labels.encodings import ClassEncoding, ObjectEncoding
-from unidense_pl.labels.rasters.raster import name_of, nearest
+from unidense_pl.labels.rasters.raster import capped, name_of, nearest
 from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.support import Support
 from unidense_pl.models.backbone import resize
@@ -128,8 +128,7 @@ def _refined_scores(viewer: Viewer, support: Support, held_out: Mapping[int, Ten
             maps = encoding.task.decode(maps)
         rows, columns = scene.filled(maps.shape[-2:])
         truth = support.truth(index)
-        zoom = min(1, SCORED_SIDE / math.prod(truth.shape[:2]) ** 0.5)
-        size = [max(1, round(side * zoom)) for side in truth.shape[:2]]
+        size = capped(truth.shape[:2], SCORED_SIDE)
         small = nearest(truth, size) if isinstance(encoding, ObjectEncoding) else support.resized(index, size)
         decided = decide(encoding, resize(maps[..., :rows, :columns].contiguous(), size)[0])
         tally.add(with_objects(encoding, decided), small, scene.holes())

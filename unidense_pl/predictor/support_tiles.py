@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from itertools import groupby, product
+from itertools import groupby
 from statistics import median
 
 import numpy as np
@@ -10,12 +10,12 @@ import numpy as np
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding
 from unidense_pl.labels.label import Label
-from unidense_pl.labels.rasters.raster import Array, Picture, Piece, Size, Window, name_of
+from unidense_pl.labels.rasters.raster import Array, Picture, Piece, Size, Window, capped, name_of
 from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.support import LabelSource, Layout, Support, load_label
 from unidense_pl.labels.survey import typical_size
 from unidense_pl.predictor.scale import Scale
-from unidense_pl.predictor.tiling import spans, window_of
+from unidense_pl.predictor.tiling import covering_windows
 
 TOKENS = 64  # across a view. The labels' thin structures should fill one
 # The least and the most side of a view. Maps and micrographs have no perspective, so a tile needs less around it.
@@ -25,7 +25,7 @@ WORTH_CUTTING = 2  # an image is cut if it is over this many views wide
 OUTLYING = 3  # times the typical side, either way
 LEAST_TILES = 40  # are learned from, if there are that many
 MOST_TILES = 200
-SURVEY_PIXELS = 2**22  # of a label, to choose its tiles by
+SURVEY_SIDE = 2048  # of a label, to choose its tiles by
 
 
 def learned_scale(support: Support, tile: int | None) -> Scale:
@@ -70,8 +70,7 @@ def in_views(support: Support, scale: Scale) -> tuple[Support, str | None]:
     tiles = []
     masses = []
     for index in cut:
-        sides = zip(support.layouts[index].size, views[index], strict=True)
-        windows = [window_of(*pair) for pair in product(*(spans(side, tile, 0) for side, tile in sides))]
+        windows = covering_windows(support.layouts[index].size, views[index])
         tiles += [(index, window) for window in windows]
         masses += _masses(support, index, windows)
     most = min(max(LEAST_TILES, 2 * len(cut)), MOST_TILES)
@@ -117,8 +116,7 @@ def _view(layout: Layout, scale: Scale) -> Size:
 def _masses(support: Support, index: int, windows: list[Window]) -> list[Array]:
     """For each window, its pixels of each class; or its labelled pixels, and how far they are from the usual value."""
     size = support.layouts[index].size
-    zoom = min(1, (SURVEY_PIXELS / math.prod(size)) ** 0.5)
-    small = max(1, round(size[0] * zoom)), max(1, round(size[1] * zoom))
+    small = capped(size, SURVEY_SIDE)
     encoded = support.label(index, small)[0].numpy()
     known = ~np.isnan(encoded).any(0)
     usual = np.median(encoded[:, known], 1, keepdims=True) if known.any() else 0

@@ -1,9 +1,7 @@
 """Unlabelled images as further examples, with a teacher's predictions for their labels."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +13,13 @@ from unidense_pl.labels.encodings import ObjectEncoding
 from unidense_pl.labels.label import Label
 from unidense_pl.labels.objects import zones_of
 from unidense_pl.labels.pairs import Pictures
-from unidense_pl.labels.rasters.raster import Picture, Size
+from unidense_pl.labels.rasters.raster import Picture, Size, capped
 from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.support import Support
 from unidense_pl.predictor.output_files import images_without_predictions
 from unidense_pl.predictor.predictor import Predictor
 from unidense_pl.predictor.support_tiles import detached
-from unidense_pl.predictor.tiling import spans, window_of
+from unidense_pl.predictor.tiling import covering_windows
 from unidense_pl.progress import progress
 
 MOST_VIEWS = 24  # each costs the time of a prediction
@@ -70,17 +68,16 @@ def _views(teacher: Predictor, picture: Picture, most: int) -> Iterator[tuple[Pi
     if view == scene.size:
         yield picture, scene, view
         return
-    windows = list(product(*(spans(side, tile, 0) for side, tile in zip(scene.size, view, strict=True))))
+    windows = covering_windows(scene.size, view)
     for row in np.random.default_rng(0).permutation(len(windows))[:most]:
-        tile = detached(scene.crop(window_of(*windows[row]), view))
+        tile = detached(scene.crop(windows[row], view))
         yield tile, replace(tile, view=None), view
 
 
 def _predicted(teacher: Predictor, scene: Scene, view: Size) -> Label | None:
     encoding = teacher.encoding
-    zoom = min(1, MOST_LABEL_SIDE / math.prod(scene.size) ** 0.5)
     prediction = teacher.in_views(scene, view)
-    decided = prediction.decided((max(1, round(scene.size[0] * zoom)), max(1, round(scene.size[1] * zoom))))
+    decided = prediction.decided(capped(scene.size, MOST_LABEL_SIDE))
     if prediction.trust.is_unfamiliar:
         return None
     if not isinstance(encoding, ObjectEncoding):

@@ -30,6 +30,12 @@ def window_of(rows: range, columns: range) -> Window:
     return slice(rows.start, rows.stop), slice(columns.start, columns.stop)
 
 
+def covering_windows(size: Size, view: Size) -> list[Window]:
+    """As few as cover an image of that size, row by row."""
+    down, across = (spans(side, tile, 0) for side, tile in zip(size, view, strict=True))
+    return [window_of(rows, columns) for rows in down for columns in across]
+
+
 class Axis:
     """The tiles along one side of an image, and their shares of each pixel along that side of the result."""
 

@@ -121,6 +121,12 @@ def name_of(picture: object) -> str:
     return picture.name if isinstance(picture, Raster) else "an array"
 
 
+def capped(size: Sequence[int], side: int) -> Size:
+    """That size, or one of its shape with the area of `side` squared if that is smaller."""
+    zoom = min(1, side / (size[0] * size[1]) ** 0.5)
+    return max(1, round(size[0] * zoom)), max(1, round(size[1] * zoom))
+
+
 def is_large(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
     return shape[0] * shape[1] > MAX_PIXELS or math.prod(shape) * dtype.itemsize > MAX_BYTES
 
