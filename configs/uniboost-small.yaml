@@ -11,7 +11,7 @@ data:
   batch_size: 8
   val_images: 32
 trainer:
-  max_steps: 2100
-  val_check_interval: 700
+  max_steps: 3000
+  val_check_interval: 1000
   strategy: auto
   devices: 1

@@ -19,6 +19,8 @@ data:
       names: "{split}/pairs.json"
       splits: &all [train, val, test]
     objects: {kind: segments, images: "{split}/images", labels: "{split}/masks", names: objects.json, splits: *all}
+    instances: {kind: objects, images: "{split}/images", labels: "{split}/instances.json", splits: *all}
+    pair-instances: {kind: objects, images: "{split}/images", labels: "{split}/pair-instances.json", splits: *all}
     classes: {kind: classes, images: "{split}/classes", splits: *all}
     captions: {kind: captions, images: "{split}/images", labels: "{split}/captions.json", splits: *all}
     questions:
@@ -27,6 +29,7 @@ data:
       labels: "{split}/answers.json"
       questions: "{split}/questions.json"
       splits: *all
+    statements: {kind: statements, images: "{split}/two-images", labels: "{split}/statements.json", splits: *all}
     depth: {kind: values, images: "{split}/images", labels: "{split}/depth", splits: *all}
     denoising: {kind: restoration, images: "{split}/noisy", labels: "{split}/images", splits: *all}
 trainer:

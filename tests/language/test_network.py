@@ -6,7 +6,7 @@ import transformers
 from unidense_pl.language.batches import Batch
 from unidense_pl.language.encoders import ImageEncoder
 from unidense_pl.language.losses import loss_of
-from unidense_pl.language.network import FUSED, UniBoost
+from unidense_pl.language.network import UniBoost
 from unidense_pl.language.sets import Captions, Questions, Segments, Text
 
 pytestmark = pytest.mark.xdist_group("language")
@@ -62,14 +62,14 @@ def test_each_task_learns_to_tell_two_images_apart(network):
     network.train().text.requires_grad_(False).eval()
     optimizer = torch.optim.Adam(network.parameters(), 1e-2)
     for _ in range(50):
-        levels = network.look(images)
+        sight = network.look(images)
         sum(
-            loss_of(network, own, Batch("", images, maps, texts, [0, 1]), levels) for own, texts in tasks.values()
+            loss_of(network, own, Batch("", images, maps, texts, [0, 1]), sight) for own, texts in tasks.values()
         ).backward()
         optimizer.step()
         optimizer.zero_grad()
-    levels = network.look(images)
-    assert network.caption(levels[FUSED], network.piece_table()) == ["a red top", "blue on the left"]
-    assert network.answer(levels[FUSED], network.text(["colour?"] * 2)).argmax(1).tolist() == [0, 1]
-    found = network.segment(levels, network.embed(["red", "blue"])) > 0
+    sight = network.look(images)
+    assert network.caption(sight.fused, network.piece_table()) == ["a red top", "blue on the left"]
+    assert network.answer(sight.fused, network.text(["colour?"] * 2)).argmax(1).tolist() == [0, 1]
+    found = network.segment(sight, network.embed(["red", "blue"])) > 0
     assert (found == images[:, ::2, ::2, ::2].bool()).float().mean() > 0.97

@@ -76,10 +76,10 @@ class UniBoostCLI(RunCLI):
             with best_precision(self.device):
                 scores = score(network, header, title, source)
             results[title] = {"task": source.task, "images": len(source), "scores": scores}
-            means = {row: cells for row, cells in scores.items() if not row.startswith("IoU")}
+            means = {row: cells for row, cells in scores.items() if not row.startswith(("IoU", "AP"))}
             print(f"\n{title}, {len(source)} images\n{aligned(figure_table(means))}", flush=True)
         sources = json.loads(json.dumps(data.sources, default=vars))
         run = {"checkpoint sha256": header["sha256"], "root": str(data.root), "sets": sources}
         target = self.folder() / f"test-{fingerprint(run)}.json"
         write_json(target, run | {"data": data.note, "trained_on_rendered": header["rendered"], "results": results})
-        print(f"\nThese and each name's IoU are in {target}")
+        print(f"\nThese and each name's scores are in {target}")

@@ -11,7 +11,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from unidense_pl.cli import imports
 from unidense_pl.errors import UserError
@@ -107,6 +107,16 @@ def _parser() -> argparse.ArgumentParser:
         add("--labels", type=_path, help=f"the folder of labels, a pattern or a file, if not {folder}/labels")
         add("--empty", action="store_true", help="images without any annotation show only background")
 
+    def extras(add: Callable[..., object]) -> None:
+        add("--probabilities", action="store_true", help="also write each class's probability, as pages of a TIFF")
+        add("--polygons", action="store_true", help="also write LabelMe files to correct, or GeoJSON for a map")
+        add("--cutout", action="store_true", help="also write each image with its background made transparent")
+
+    def encoders(add: Callable[..., object]) -> None:
+        add(
+            "--encoders", help="the SigLIP that reads the names: a Hugging Face name or folder (default: SigLIP 2 base)"
+        )
+
     def scaled(add: Callable[..., object]) -> None:
         add(
             "--scale",
@@ -136,6 +146,8 @@ def _parser() -> argparse.ArgumentParser:
         help="what the labels are (default: from their files)",
     )
     labelled(add, "SUPPORT")
+    add("--classes", metavar="NAMES", help="SUPPORT is images alone: label them as segment does, but for any --labels")
+    encoders(add)
     add("--fast", action="store_true", help="a predictor for many images: several times as fast, and less accurate")
     add("--effort", choices=["normal", "high"], default="normal", help="high also tries a larger, slower backbone")
     add("--unlabelled", type=_path, metavar="IMAGES", help="more images, which it labels itself and learns from")
@@ -152,9 +164,8 @@ def _parser() -> argparse.ArgumentParser:
     add = task_command("predict", _predict, "apply a task file to images")
     add("images", type=_path, help="an image, or a folder of them")
     add("--out", type=_path, required=True, metavar="DIR", help="where the predictions go")
-    add("--probabilities", action="store_true", help="also write each class's probability, as pages of a TIFF")
-    add("--polygons", action="store_true", help="also write LabelMe files to correct, or GeoJSON for a map")
-    add("--cutout", action="store_true", help="also write each image with its background made transparent")
+    add("--head", metavar="SET", help="with a UniBoost checkpoint as TASK: its set of values or restoration")
+    extras(add)
     scaled(add)
 
     add = task_command("evaluate", _evaluate, "score a task file on labelled images")
@@ -166,23 +177,34 @@ def _parser() -> argparse.ArgumentParser:
     add = task_command("export", _export, "turn a task file into an ONNX model")
     add("--out", type=_path, required=True, metavar="MODEL.onnx")
 
-    add = command("segment", _segment, "find classes in images by their names alone, with UniBoost")
-    add("checkpoint", type=_path, help="a checkpoint written by fit --config uniboost.yaml")
+    add = command("segment", _segment, "find classes in images by their names alone")
+    add("checkpoint", type=_path, nargs="?", help="one from fit --config uniboost.yaml (default: pretrained models)")
     add("images", type=_path, help="an image, or a folder of them")
     add("--classes", required=True, metavar="NAMES", help='as "chair,floor,wall"; their ids count from 1')
     add("--out", type=_path, required=True, metavar="DIR", help="where the masks go")
+    extras(add)
+    encoders(add)
+    add("--backbone", help="the ViT that groups pixels, as a timm name or local-dir:FOLDER (default: DINOv2-S)")
+    hardware(add)
+
+    add = command("detect", _detect, "find objects' boxes and masks with a UniBoost checkpoint")
+    add("checkpoint", type=_path, help="one from fit --config uniboost.yaml, with a set of objects")
+    add("images", type=_path, help="an image, or a folder of them")
+    add("--classes", metavar="NAMES", help='as "red chair,bed" (default: those that it was trained to detect)')
+    add("--out", type=_path, required=True, metavar="DIR", help="where COCO's JSON and the pictures go")
     hardware(add)
 
     add = command("describe", _describe, "caption images, answer a question about each, or name its class")
-    add("checkpoint", type=_path, help="a checkpoint written by fit --config uniboost.yaml")
+    add("checkpoint", type=_path, nargs="?", help="one from fit --config uniboost.yaml; --classes needs none")
     add("images", type=_path, help="an image, or a folder of them")
     add("--question", help='as "what colour is the chair?"')
     add("--classes", metavar="NAMES", help='to choose one from, as "chair,bed"')
+    encoders(add)
     hardware(add)
 
     add = command("render", _render, "make synthetic rooms, in Taskonomy's own files and layout")
     add("--out", type=_path, required=True, metavar="RAW")
-    add("--named", action="store_true", help="UniBoost's instead, with names, captions and questions")
+    add("--named", action="store_true", help="UniBoost's instead, with names, objects, captions and questions")
     add("--views", type=_between(1, 10**6), default=1000, help="training views (default: %(default)s)")
     add("--held-out", type=_between(1, 10**6), default=200, help="views each for validation and test (%(default)s)")
     add("--size", type=side, default=256, help="pixels on a side (default: %(default)s)")
@@ -244,11 +266,27 @@ def _adapt(arguments: argparse.Namespace) -> None:
     from unidense_pl.predictor.taskfile import check_replaceable
 
     check_replaceable(arguments.out)
-    about_labels = "images", "labels", "unlabelled", "kind", "ignore", "empty"
+    about_labels = "images", "labels", "kind", "ignore", "empty"
     about_learning = "checkpoint", "backbone", "flip", "size", "tile", "fast", "effort", "validate", "seed", "device"
-    options = {name: getattr(arguments, name) for name in (*about_labels, *about_learning)}
-    adapt(arguments.support, **options, report=partial(print, flush=True)).save(arguments.out)
+    labelling = {name: getattr(arguments, name) for name in about_labels}
+    options = {name: getattr(arguments, name) for name in (*about_learning, "unlabelled")}
+    options["report"] = partial(print, flush=True)
+    if arguments.classes is not None:
+        predictor = _adapt_to_names(arguments, options)
+    elif arguments.encoders:
+        raise UserError("--encoders says what reads the names, so it needs --classes.")
+    else:
+        predictor = adapt(arguments.support, **labelling, **options)
+    predictor.save(arguments.out)
     print(f"Wrote {arguments.out}. Next: unidense-pl predict {shlex.quote(str(arguments.out))} IMAGES --out DIR")
+
+
+def _adapt_to_names(arguments: argparse.Namespace, options: dict[str, object]) -> "Predictor":
+    if arguments.kind not in (None, "classes") or arguments.ignore or arguments.empty:
+        raise UserError("--classes makes masks of classes itself. Leave out --kind, --ignore and --empty.")
+    if (arguments.support is None) == (arguments.images is None):
+        raise UserError('give one folder of images, as in: unidense-pl adapt IMAGES --classes "road,car" --out TASK')
+    return _segmenter(arguments, None).adapt(arguments.support or arguments.images, arguments.labels, **options)
 
 
 def _load(arguments: argparse.Namespace) -> "Predictor":
@@ -257,43 +295,67 @@ def _load(arguments: argparse.Namespace) -> "Predictor":
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    predictor = _load(arguments)
+    if arguments.head is None:
+        predictor = _load(arguments)
+    elif arguments.checkpoint or arguments.backbone or arguments.scale:
+        raise UserError(
+            "--head takes all from its UniBoost checkpoint. Leave out --checkpoint, --backbone and --scale."
+        )
+    else:
+        predictor = _heavy("language.trained").Regressor(arguments.task, arguments.head, arguments.device)
     from unidense_pl.predictor.scale import parse_zoom
 
-    scale = parse_zoom(arguments.scale)
-    extras = {name: getattr(arguments, name) for name in ("probabilities", "polygons", "cutout")}
-    _write_predictions(predictor, arguments.images, arguments.out, scale, **extras)
+    _write_predictions(predictor, arguments, parse_zoom(arguments.scale))
 
 
 def _segment(arguments: argparse.Namespace) -> None:
-    segmenter = _heavy("language.prediction").Segmenter(arguments.checkpoint, arguments.classes, arguments.device)
+    _heavy("labels.listing").list_images(arguments.images)  # a mistyped folder should not wait for a download
+    _write_predictions(_segmenter(arguments, arguments.checkpoint), arguments)
+
+
+def _segmenter(arguments: argparse.Namespace, checkpoint: Path | None) -> Any:
+    options = {name: getattr(arguments, name) for name in ("encoders", "backbone", "device")}
+    segmenter = _heavy("language.api").segmenter(arguments.classes, checkpoint, **options)
     print(f"Ids: {segmenter.legend()}", flush=True)
-    _write_predictions(segmenter, arguments.images, arguments.out)
+    return segmenter
+
+
+def _detect(arguments: argparse.Namespace) -> None:
+    detection = _heavy("language.detection")
+    device = _heavy("hardware").chosen_device(arguments.device)
+    out = arguments.out
+    count, remarks, failures = detection.detect(arguments.checkpoint, arguments.images, out, arguments.classes, device)
+    for remark in remarks:
+        print(remark)
+    if count:
+        print(f"Wrote the objects of {count} images to {out / detection.OBJECTS}, with pictures beside it.")
+    _report_failures(failures)
 
 
 def _describe(arguments: argparse.Namespace) -> None:
     if arguments.question is not None and arguments.classes is not None:
         raise UserError("give --question or --classes, and not both.")
+    if arguments.checkpoint and arguments.encoders:
+        raise UserError("a checkpoint brings its own encoders. Leave out --encoders.")
     from unidense_pl.progress import announce
 
     failures: list[str] = []
-    describe = _heavy("language.prediction").describe
+    describe = _heavy("language.description").describe
     device = _heavy("hardware").chosen_device(arguments.device)
-    for image, text in describe(
-        arguments.checkpoint, arguments.images, arguments.question, arguments.classes, failures, device
-    ):
+    texts = arguments.question, arguments.classes
+    for image, text in describe(arguments.checkpoint, arguments.images, *texts, arguments.encoders, failures, device):
         announce(f"{image}\t{text}")
     _report_failures(failures)
 
 
-def _write_predictions(
-    predictor: "DensePredictor", images: Path, out: Path, scale: "Zoom" = None, **extras: bool
-) -> None:
+def _write_predictions(predictor: "DensePredictor", arguments: argparse.Namespace, scale: "Zoom" = None) -> None:
     from unidense_pl.predictor.folder_prediction import predict_folder
     from unidense_pl.predictor.output_folder import PREVIEWS, Extras
     from unidense_pl.predictor.tables import SUMMARY
 
-    count, remarks, failures = predict_folder(predictor, images, out, Extras(**extras), scale)
+    out = arguments.out
+    extras = Extras(*(getattr(arguments, name) for name in Extras._fields))
+    count, remarks, failures = predict_folder(predictor, arguments.images, out, extras, scale)
     for remark in remarks:
         print(remark)
     print(f"Wrote {count} predictions to {out}, with pictures in {out / PREVIEWS}")

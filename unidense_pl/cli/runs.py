@@ -8,6 +8,7 @@ from typing import Any
 
 from unidense_pl.checkpoints import FINAL, LAST, STAGE_NAMES, read_header
 from unidense_pl.errors import UserError
+from unidense_pl.models.vit import DINOV2_SMALL
 
 # The model's settings decide a result too, except where its checkpoint is and how it uses the hardware.
 FREE = ".checkpoint", ".recompute", ".compile"
@@ -29,6 +30,7 @@ UNRECORDED = {
     "model.recipe.mirror": False,
     "model.recipe.quarters": False,
     "model.quarters": False,
+    "model.guide": DINOV2_SMALL,
     "trainer.gradient_clip_val": None,
     "trainer.gradient_clip_algorithm": None,
 }

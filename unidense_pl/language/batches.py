@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     images: Tensor
     maps: Tensor | None
     texts: list[Text]
-    owners: list[int]  # each text's image
+    owners: list[int]  # each text's image, or pair of images
 
 
 class Turns:

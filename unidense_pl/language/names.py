@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from unidense_pl.errors import UserError
@@ -54,8 +54,14 @@ def plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).lower().replace("_", " ").split())
 
 
-def typed_names(text: str) -> list[str]:
-    words = plain(text).removesuffix(",").split(",")
+def spoken(name: str) -> str:
+    """Without an article, or the endings by which COCO says how a class was made, as in `sky-other-merged`."""
+    return re.sub(r"^(an?|the) |(-(other|merged|stuff))+$", "", name)
+
+
+def typed_names(given: str | Sequence[str]) -> list[str]:
+    """From a list, or from one text with commas."""
+    words = plain(given).removesuffix(",").split(",") if isinstance(given, str) else list(map(plain, given)) or [""]
     names = [word.strip(" '\"") for word in words]
     for place, name in enumerate(names, 1):
         if not name:

@@ -24,6 +24,10 @@ HEAD_WIDTH = 32
 PLACES = 8  # the fusion learns positions on a square map of this side, and resizes it to each image's cells
 
 
+def mean_token(tokens: Tensor, kept: Tensor) -> Tensor:
+    return (tokens * kept[..., None]).sum(1) / kept.sum(1, keepdim=True)
+
+
 class Pyramid(nn.Module):
     """A ViT's maps all have one size, so they are first taken to 4, 2, 1 and 1/2 times that. Finest first."""
 
@@ -75,10 +79,9 @@ class Alignment(nn.Module):
         self.log_temperature = nn.Parameter(torch.tensor(math.log(TEMPERATURE)))
         self.threshold = nn.Parameter(torch.tensor(THRESHOLD))
 
-    def embed(self, tokens: Tensor, kept: Tensor) -> Tensor:
-        """[N, EMBEDDING], from the mean of each name's tokens."""
-        mean = (tokens * kept[..., None]).sum(1) / kept.sum(1, keepdim=True)
-        return F.normalize(self.text(mean).float(), dim=1)
+    def embed(self, names: Tensor) -> Tensor:
+        """[N, EMBEDDING], from one vector for each name."""
+        return F.normalize(self.text(names).float(), dim=1)
 
     def forward(self, features: Tensor, names: Tensor) -> Tensor:
         """[B, N, ...] for features of [B, D, ...]."""
@@ -119,3 +122,20 @@ class Fusion(nn.Module):
         for block in self.blocks:
             x = block(x, attn_mask=visible)
         return self.norm(x[:, first:])
+
+
+class Judge(nn.Module):
+    """Whether a statement is true of two images.
+
+    Beside each one's fusion with it, it gets their strongest cells times the statement, which it learns from sooner.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.strongest = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width))
+        self.wanted = nn.Sequential(nn.Linear(width, 2 * width), nn.LayerNorm(2 * width))
+        self.verdict = nn.Sequential(nn.Linear(4 * width, width), nn.GELU(), nn.Linear(width, 1))
+
+    def forward(self, sides: Sequence[Tensor], fused: Sequence[Tensor], statement: Tensor) -> Tensor:
+        shown = torch.cat([self.strongest(cells.amax((2, 3))) for cells in sides], 1)
+        return self.verdict(torch.cat([*fused, shown * self.wanted(statement)], 1))[:, 0].float()

@@ -1,4 +1,4 @@
-"""`render --named`: rooms of coloured furniture, with names, captions and questions in real data sets' formats.
+"""`render --named`: rooms of coloured furniture, with labels for every task in real data sets' formats.
 
 A scene has three things: one of some colour and object, one of the same colour, and one of the same object. Six pairs
 of colour and object are never in the training split.
@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -20,18 +19,10 @@ from unidense_pl.data.rooms.render import claim
 from unidense_pl.data.rooms.scene import Room, build, lamp, material, reach_of, turn, walls
 from unidense_pl.data.taskonomy.files import rendered_png
 from unidense_pl.files import write_bytes, write_json
+from unidense_pl.language.room_labels import COLOURS, OBJECTS, Pair, Thing, outline_of, write_labels
 from unidense_pl.parallel import parallel_map
 from unidense_pl.progress import progress
 
-COLOURS = {
-    "red": (0.85, 0.1, 0.1),
-    "green": (0.1, 0.65, 0.15),
-    "blue": (0.1, 0.2, 0.85),
-    "yellow": (0.9, 0.85, 0.1),
-    "purple": (0.55, 0.1, 0.7),
-    "white": (0.95, 0.95, 0.95),
-}
-OBJECTS = "chair", "couch", "bed", "table", "plant", "refrigerator"
 PAIRS = list(product(COLOURS, OBJECTS))
 UNSEEN = list(zip(COLOURS, OBJECTS, strict=True))
 SEEN = [pair for pair in PAIRS if pair not in UNSEEN]
@@ -41,9 +32,6 @@ FIRST_PAIR = 3
 FLOOR_INDEX = 2  # among the solids that `walls` gives
 LEAST_SHARE = 0.015  # each thing covers at least this share of the picture
 NOISE = 0.08  # the deviation of the noise in the noisy images, as a share of white
-ANSWERS = 10  # VQA v2 has this many for each question
-
-Pair = tuple[str, str]
 
 
 def render_named(out: Path, views: int, held_out: int, size: int, seed: int) -> int:
@@ -56,7 +44,7 @@ def render_named(out: Path, views: int, held_out: int, size: int, seed: int) -> 
         write_json(out / split / "pairs.json", _names({pair: " ".join(pair) for pair in pairs}) | backgrounds)
         with threadpool_limits(1):  # the workers fill the cores already
             scenes = parallel_map(partial(_render_scene, out / split, size, seed), range(count))
-            _write_texts(out / split, list(progress(scenes, f"rendering {split}", count, unit="view")), seed)
+            write_labels(out / split, list(progress(scenes, f"rendering {split}", count, unit="view")), seed)
     return sum(counts.values())
 
 
@@ -68,7 +56,7 @@ def _id_of(pair: Pair) -> int:
     return FIRST_PAIR + PAIRS.index(pair)
 
 
-def _render_scene(out: Path, size: int, seed: int, number: int) -> list[Pair]:
+def _render_scene(out: Path, size: int, seed: int, number: int) -> list[Thing]:
     """Returns its things from left to right."""
     rng = seeded(seed, out.name, number)
     name = f"{number:012d}.png"
@@ -99,7 +87,7 @@ def _render_scene(out: Path, size: int, seed: int, number: int) -> list[Pair]:
         _, columns = np.nonzero(view.classes == _id_of(pair))
         return float(columns.mean())
 
-    return sorted(pairs, key=mean_column)
+    return [Thing(pair, outline_of(view.classes == _id_of(pair))) for pair in sorted(pairs, key=mean_column)]
 
 
 def _view(rng: np.random.Generator, pairs: list[Pair], size: int) -> View:
@@ -131,36 +119,3 @@ def _view(rng: np.random.Generator, pairs: list[Pair], size: int) -> View:
         view = photograph(room, rng, size, camera)
         if all((view.classes == number).mean() >= LEAST_SHARE for number in ids):
             return view
-
-
-def _write_texts(out: Path, scenes: list[list[Pair]], seed: int) -> None:
-    images = [{"id": number, "file_name": f"{number:012d}.png"} for number in range(len(scenes))]
-    captions = []
-    questions: list[dict[str, Any]] = []
-    answers = []
-    for number, pairs in enumerate(scenes):
-        left, middle, right = (" ".join(pair) for pair in pairs)
-        captions.append({"id": number, "image_id": number, "caption": f"A {left}, a {middle} and a {right}."})
-        for question, answer in _questions(seeded(seed, "questions", out.name, number), pairs):
-            ids = {"image_id": number, "question_id": len(questions)}
-            questions.append(ids | {"question": question})
-            answers.append(ids | {"multiple_choice_answer": answer, "answers": [{"answer": answer}] * ANSWERS})
-    write_json(out / "captions.json", {"images": images, "annotations": captions})
-    write_json(out / "questions.json", {"questions": questions})
-    write_json(out / "answers.json", {"annotations": answers})
-
-
-def _questions(rng: np.random.Generator, pairs: list[Pair]) -> list[tuple[str, str]]:
-    colours, things = zip(*pairs, strict=True)
-    lone_thing = next(pair for pair in pairs if things.count(pair[1]) == 1)
-    lone_colour = next(pair for pair in pairs if colours.count(pair[0]) == 1)
-    ends = ("left", things[0]), ("right", things[-1])
-    side, thing_at_side = ends[rng.integers(2)]
-    there = rng.random() < 0.5
-    asked = rng.choice([thing for thing in OBJECTS if (thing in things) == there])
-    return [
-        (f"What colour is the {lone_thing[1]}?", lone_thing[0]),
-        (f"What is the {lone_colour[0]} thing?", lone_colour[1]),
-        (f"What is on the {side}?", thing_at_side),
-        (f"Is there a {asked}?", "yes" if there else "no"),
-    ]

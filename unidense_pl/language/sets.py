@@ -46,6 +46,7 @@ class Text(NamedTuple):
 @dataclass(frozen=True)
 class LabelledSet:
     task: ClassVar[str]
+    views: ClassVar[int] = 1  # images in one example
     images: Sequence[Path]
 
     def __len__(self) -> int:
@@ -94,10 +95,12 @@ class Segments(LabelledSet):
         return sorted({name for name in self.classes.values() if name and name != BACKGROUND})
 
     def maps(self, row: int, size: Sequence[int]) -> Tensor:
+        return self.places(nearest(mask_ids(self.labels[row]), size))
+
+    def places(self, mask: Array) -> Tensor:
         places: dict[str | None, float] = {name: place for place, name in enumerate(self.names)}
         places |= {BACKGROUND: NO_CLASS, None: math.nan}
         numbers = {key: places[name] for key, name in self.classes.items()}
-        mask = nearest(mask_ids(self.labels[row]), size)
         ids, inverse = np.unique(mask, return_inverse=True)
         table = torch.tensor([numbers.get(key, math.nan) for key in ids.tolist()]).float()
         return table[inverse][None, None]
@@ -140,6 +143,22 @@ class Captions(Described):
 
 class Questions(Described):
     task = "question answering"
+
+
+class Statements(Described):
+    """`images` has the left one of each pair. A statement's one answer is `true` or `false`."""
+
+    task = "reasoning"
+    views = 2
+
+    def read(self, row: int, side: int, size: int, corner: Sequence[float]) -> tuple[Tensor, None]:
+        pair = self.images[row], right_of(self.images[row])
+        return torch.cat([Scene.rgb(image).tensor((side, side)) for image in pair]), None
+
+
+def right_of(left: Path) -> Path:
+    """As NLVR2 names them."""
+    return left.with_stem(left.stem.removesuffix("img0") + "img1")
 
 
 class Classified(Described):

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from unidense_pl.errors import UserError
+from unidense_pl.labels.annotations.coco import CocoDrawing
 from unidense_pl.labels.annotations.drawing import Drawing, parsing
 from unidense_pl.labels.inference import NO_MARKER, parse_ignore
 from unidense_pl.labels.listing import list_files
@@ -20,6 +21,7 @@ from unidense_pl.labels.matching import Pairs
 from unidense_pl.labels.pairs import find_pairs
 from unidense_pl.labels.scene import Scene
 from unidense_pl.labels.survey import check_shapes, read_support
+from unidense_pl.language.instances import Instances
 from unidense_pl.language.names import BACKGROUND, plain, read_names
 from unidense_pl.language.sets import (
     Captions,
@@ -29,8 +31,10 @@ from unidense_pl.language.sets import (
     Questions,
     Restored,
     Segments,
+    Statements,
     Text,
     mask_ids,
+    right_of,
 )
 from unidense_pl.parallel import parallel_map
 from unidense_pl.progress import progress
@@ -48,7 +52,8 @@ class Source:
     Args:
         kind: What its labels are.
         images: A folder. For `classes`, it has one folder for each class.
-        labels: A folder of masks, values or clean images; COCO's instances or captions; or VQA v2's annotations.
+        labels: A folder of masks, values or clean images; COCO's instances or captions; VQA v2's annotations;
+            or NLVR2's lines.
         names: For masks and class folders, a JSON or text file with the name of each id or folder.
         questions: VQA v2's questions.
         subset: A text file that lists the images to use, by their names.
@@ -56,7 +61,7 @@ class Source:
         splits: Those that it has. `test` scores the test split, or else the validation split.
     """
 
-    kind: Literal["segments", "captions", "questions", "classes", "values", "restoration"]
+    kind: Literal["segments", "objects", "captions", "questions", "statements", "classes", "values", "restoration"]
     images: str
     labels: str | None = None
     names: str | None = None
@@ -113,7 +118,7 @@ def read_set(title: str, source: Source, root: Path, split: str) -> LabelledSet:
     return found
 
 
-def _segments(files: _Files) -> LabelledSet:
+def _segments(files: _Files) -> Segments:
     """Every mask is looked at now, so that none stops a long run, and a name that none shows is not trained."""
     images, labels = files.pairs()
     names: dict[int, str | None] = {0: BACKGROUND, VOID: None}
@@ -137,6 +142,19 @@ def _segments(files: _Files) -> LabelledSet:
         shown |= ids
         checksum = zlib.crc32(own.to_bytes(4), checksum)
     return Segments(images, labels, {key: names[key] for key in sorted(shown)}, checksum)
+
+
+def _objects(files: _Files) -> LabelledSet:
+    if files["labels"].suffix.lower() != ".json":
+        raise UserError(f"the set {files.title} holds objects, so its labels must be one file of COCO's instances.")
+    found = _segments(files)
+    drawings = [label for label in found.labels if isinstance(label, CocoDrawing)]
+    if len(drawings) < len(found):
+        raise UserError(f"{files['labels']} is not in COCO's format, which a set of objects needs.")
+    with parsing(files["labels"]):
+        boxes = np.array([annotation["bbox"] for drawing in drawings for _, annotation in drawing.shapes], float)
+        checksum = zlib.crc32(boxes.reshape(len(boxes), 4).tobytes(), found.checksum)
+    return Instances(found.images, drawings, found.classes, checksum)
 
 
 def _survey_mask(pair: tuple[Path, Path]) -> tuple[set[int], int]:
@@ -186,6 +204,25 @@ def _questions(files: _Files) -> LabelledSet:
     return Questions(*files.described(texts))
 
 
+def _statements(files: _Files) -> LabelledSet:
+    """A line's `identifier` is its images' name but for the last part. They may be in any folder under `images`."""
+    images = {image.stem: image for image in list_files(files["images"])}
+    texts = defaultdict(list)
+    with parsing(files["labels"]):
+        for line in filter(bytes.strip, files["labels"].read_bytes().splitlines()):
+            entry = json.loads(line)
+            verdict = str(entry["label"]).lower()
+            if verdict not in ("true", "false"):
+                raise ValueError(f"the label of {entry['identifier']} is neither True nor False")
+            stem = f"{entry['identifier'].rpartition('-')[0]}-img0"
+            texts[images.get(stem, files["images"] / f"{stem}.png")].append(Text(plain(entry["sentence"]), (verdict,)))
+    lefts, about = files.described(texts)
+    for right in map(right_of, lefts):
+        if not right.is_file():
+            raise UserError(f"{files['labels']} describes {right}, which is not there. List the others as `subset`.")
+    return Statements(lefts, about)
+
+
 def _classes(files: _Files) -> LabelledSet:
     names = read_names(files["names"]) if "names" in files.paths else None
     texts = {}
@@ -211,6 +248,8 @@ def _values(files: _Files) -> LabelledSet:
 
 READERS: dict[str, Any] = {
     "segments": _segments,
+    "objects": _objects,
+    "statements": _statements,
     "captions": _captions,
     "questions": _questions,
     "classes": _classes,

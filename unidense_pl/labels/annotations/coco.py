@@ -47,6 +47,12 @@ def polygon_patch(polygons: list[Array], size: Size) -> Patch:
     return Patch(rle.merge(rle.frPyObjects(shifted, height, width)), left, top)
 
 
+def runs_of(mask: Array) -> dict[str, Any]:
+    """As a COCO file holds a mask."""
+    runs = rle.encode(np.asfortranarray(mask, np.uint8))
+    return {"size": runs["size"], "counts": runs["counts"].decode()}
+
+
 def read_coco(file: Path, content: dict[str, Any]) -> Drawings:
     with parsing(file):
         categories = {int(category["id"]): str(category["name"]) for category in content["categories"]}

@@ -1,0 +1,98 @@
+"""Objects. Each cell says where the box of its object is; boxes that agree are one object, and its cells are its mask.
+
+A box is left, top, right and bottom, as shares of the image's sides.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision import ops
+
+from unidense_pl.models.backbone import resize
+
+USUAL_REACH = 0.1  # from a cell to its box's sides, before any training
+MOST_LOG_REACH = 4.0  # over that
+FAINTEST = 0.05  # a cell whose name is less likely proposes no box
+MOST_PROPOSALS = 3000
+SAME_OBJECT = 0.5  # the IoU from which two boxes of one name are one
+MOST_OBJECTS = 100  # in an image, as COCO scores
+LEAST_AGREEMENT = 0.25  # the IoU of a cell's box with that of the object that it joins
+MASK_THRESHOLD = 0.3
+
+
+class Found(NamedTuple):
+    """One image's objects, the surest first."""
+
+    boxes: Tensor  # [objects, 4]
+    names: Tensor  # each one's place among the names
+    scores: Tensor
+    chances: Tensor  # [objects, height, width]: that a cell belongs to it
+
+    def mask(self, index: int, size: tuple[int, int]) -> Tensor:
+        return resize(self.chances[None, None, index], size)[0, 0] > MASK_THRESHOLD
+
+
+class BoxHead(nn.Module):
+    """[B, 5, height, width]: how far a cell is from its box's four sides, and the logit of that box's IoU."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.hidden = nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(8, width), nn.ReLU())
+        self.last = nn.Conv2d(width, 5, 1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        logs, quality = self.last(self.hidden(features)).float().split(4, 1)
+        return torch.cat([USUAL_REACH * logs.clamp(max=MOST_LOG_REACH).exp(), quality], 1)
+
+
+def boxes_of(reaches: Tensor) -> Tensor:
+    """[..., height, width, 4], from the distances [..., 4, height, width] of each cell's middle to the sides."""
+    middles = cell_middles(reaches.shape[-2:], reaches.device)
+    before, after = reaches.movedim(-3, -1).chunk(2, -1)
+    return torch.cat([middles - before, middles + after], -1)
+
+
+def cell_middles(size: Sequence[int], device: torch.device | None = None) -> Tensor:
+    """[height, width, 2], as x and y."""
+    down, across = ((torch.arange(side, device=device) + 0.5) / side for side in size)
+    return torch.stack(torch.meshgrid(across, down, indexing="xy"), -1)
+
+
+def box_loss(output: Tensor, reaches: Tensor) -> Tensor:
+    """GIoU's, over the cells of objects, in which each object counts about the same. `reaches` is NaN elsewhere."""
+    output = resize(output, reaches.shape[-2:])
+    known = ~reaches[:, 0].isnan()
+    ours = boxes_of(output[:, :4])[known]
+    theirs = boxes_of(reaches)[known]
+    misses = ops.generalized_box_iou_loss(ours, theirs)
+    doubts = F.binary_cross_entropy_with_logits(output[:, 4][known], (1 - misses.detach()).clamp(0), reduction="none")
+    weights = ops.box_area(theirs).clamp_min(1e-4).reciprocal()
+    return (weights * (misses + doubts)).sum() / weights.sum().clamp_min(1)
+
+
+def find_objects(output: Tensor, logits: Tensor) -> Found:
+    """For one image's `BoxHead` output, and its names' logits on the same cells."""
+    boxes = boxes_of(output[:4]).flatten(0, 1).clamp(0, 1)
+    chances = logits.flatten(1).sigmoid()
+    best, names = chances.max(0)
+    scores = best * output[4].flatten().sigmoid()
+    proposals = scores.where(best > FAINTEST, 0).topk(min(MOST_PROPOSALS, int((best > FAINTEST).sum()))).indices
+    kept = proposals[ops.batched_nms(boxes[proposals], scores[proposals], names[proposals], SAME_OBJECT)]
+    kept = kept[:MOST_OBJECTS]
+    agreement = ops.box_iou(boxes[kept], boxes)  # [objects, cells]
+    return Found(boxes[kept], names[kept], *_claims(agreement, chances[names[kept]], names[kept], scores[kept], logits))
+
+
+def _claims(agreement: Tensor, chances: Tensor, names: Tensor, scores: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each object's score and cells. One that loses most cells to others of its name is a stray, and scores less."""
+    strength = agreement * scores[:, None]
+    members = agreement > LEAST_AGREEMENT
+    owned = torch.zeros_like(members)
+    for name in names.unique():
+        rows = (names == name).nonzero()[:, 0]
+        owned[rows] = members[rows] & (strength[rows] == strength[rows].amax(0))
+    share = (chances * owned).sum(1) / (chances * members).sum(1).clamp_min(1e-6)
+    return scores * share, (chances * owned).unflatten(1, logits.shape[1:])

@@ -1,0 +1,88 @@
+"""`adapt --classes`: a segmenter's masks, and those that the user has corrected, as the labels of an ordinary task."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unidense_pl.data.episodes import spread_evenly
+from unidense_pl.errors import UserError
+from unidense_pl.labels.encodings import ClassEncoding
+from unidense_pl.labels.label import Label
+from unidense_pl.labels.matching import listed
+from unidense_pl.labels.rasters.raster import Picture, capped
+from unidense_pl.language.corrections import read_corrections
+from unidense_pl.predictor.adapt import adapt
+from unidense_pl.predictor.interface import DensePredictor, Report
+from unidense_pl.predictor.output_files import images_without_predictions
+from unidense_pl.predictor.predictor import Predictor
+from unidense_pl.progress import progress
+
+MOST_IMAGES = 30  # that the segmenter labels
+MOST_LABEL_SIDE = 1024  # as that of a square of its area
+SURE = 0.5  # a pixel whose best class is less likely than this has no label
+
+
+def adapt_to_masks(
+    teacher: DensePredictor,
+    images: str | Path | Sequence[Picture],
+    labels: str | Path | None,
+    report: Report,
+    options: Mapping[str, Any],
+) -> Predictor:
+    say = report or (lambda _: None)
+    encoding = teacher.encoding
+    assert isinstance(encoding, ClassEncoding) and encoding.names
+    corrected: dict[Path, Label] = {}
+    if isinstance(images, str | Path):
+        folder = _image_folder(Path(images).expanduser(), say)
+        if labels is not None:
+            corrected = read_corrections(folder, Path(labels).expanduser(), encoding, say)
+        rest: Sequence[Picture] = [path for path in images_without_predictions(folder, say) if path not in corrected]
+    elif labels is None:
+        rest = images
+    else:
+        raise UserError("corrected labels pair with their images by name, so give the images as a folder too.")
+
+    taught = [rest[row] for row in spread_evenly(np.arange(len(rest)), MOST_IMAGES)]
+    if not taught and not corrected:
+        raise UserError("there are no images to learn from. Give a folder or a list of them.")
+    if len(taught) < len(rest):
+        say(f"Labelling {len(taught)} of the {len(rest)} images that have no corrected mask, evenly spread.")
+    names = dict(enumerate(encoding.names))
+    shown = progress(taught, "labelling", len(taught), disable=report is None)
+    masks = [*corrected.values(), *(_predicted(teacher, picture, names) for picture in shown)]
+    _check_found(masks, names, say)
+    say(
+        "The labels are model-labelled, so any error below says how well those were learned, and not how true they are."
+    )
+    sources: Any = masks
+    return adapt(images=[*corrected, *taught], labels=sources, report=report, **options)
+
+
+def _image_folder(folder: Path, say: Callable[[str], None]) -> Path:
+    """Labels beside the images must not pass for more images."""
+    if not (folder / "images").is_dir():
+        return folder
+    say(f"Taking the images in {folder / 'images'}, and nothing else from {folder}.")
+    return folder / "images"
+
+
+def _predicted(teacher: DensePredictor, picture: Picture, names: dict[int, str]) -> Label:
+    prediction = teacher.begin(picture)
+    size = capped(prediction.scene.size, MOST_LABEL_SIDE)
+    ids = np.empty(size, np.float32)
+    for window, logits in prediction.parts(size):
+        chance, best = logits.softmax(0).max(0)
+        ids[window] = best.float().where(chance > SURE, np.nan).cpu().numpy()
+    return Label(prediction.scene.raster.name, ids[..., None], names=names)
+
+
+def _check_found(masks: Sequence[Label], names: dict[int, str], say: Callable[[str], None]) -> None:
+    found = {number for mask in masks for number in np.unique(mask.pixels).tolist() if number in names}
+    if len(found) < 2:
+        only = f"only {names[found.pop()]}" if found else "nothing that is sure"
+        raise UserError(f"the masks show {only}, and a task needs two classes. Look at what `segment` finds.")
+    if absent := [name for number, name in names.items() if number and number not in found]:
+        say(f"Found in no image, so the task will never predict them: {listed(absent)}")
