@@ -21,7 +21,7 @@ LARGE = 0.1  # a name is shown large from this share of an image on
 
 
 def overlaps(found: np.ndarray, truth: np.ndarray, count: int) -> np.ndarray:
-    """Each name's intersection, union and true pixels. Both masks count the names from 1, and a true 0 is unlabelled."""
+    """Each name's intersection, union and true pixels. Ids count the names from 1, and a true 0 is unlabelled."""
     found, truth = found[truth > 0], truth[truth > 0]
     both, ours, theirs = (np.bincount(ids, minlength=count + 1)[1:] for ids in (truth[found == truth], found, truth))
     return np.stack([both, ours + theirs - both, theirs])

@@ -8,9 +8,16 @@ from helpers import cli
 NARROW = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 
 
+@pytest.fixture(scope="session", autouse=True)
+def rivals_cache(home):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("unidense_pl.language.rivals.user_cache_path", lambda _: home / "cache")
+        yield home / "cache/rivals"
+
+
 @pytest.fixture(scope="session")
 def encoders(home):
-    """Folders of a tiny MAE, T5 and CLIP with random weights. Both text encoders have T5's real tokenizer."""
+    """Folders of a tiny MAE, T5, CLIP and SigLIP with random weights. All have T5's real tokenizer."""
     import transformers as t
 
     torch.manual_seed(0)
@@ -21,6 +28,7 @@ def encoders(home):
         "mae": t.ViTMAEForPreTraining(t.ViTMAEConfig(**image, **decoder)),
         "t5": t.T5ForConditionalGeneration(t.T5Config(d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2)),
         "clip": t.CLIPModel(t.CLIPConfig(text_config=text, vision_config=image)),
+        "siglip": t.SiglipModel(t.SiglipConfig(text_config=text, vision_config=image)),
     }
     tokenizer = t.AutoTokenizer.from_pretrained("google-t5/t5-small")
     for name, model in models.items():
@@ -38,13 +46,13 @@ def named(home):
 
 @pytest.fixture(scope="session")
 def boost(home, encoders, named):
-    """Options for two rounds of all seven sets, with both encoders tuned."""
+    """Options for two rounds of all ten sets, with both encoders tuned."""
     model = {"image_encoder": encoders["mae"], "text_encoder": encoders["t5"], "width": 32, "fusion_depth": 1}
     overlay = {
         "name": "boost",
         "model": {"init_args": model | {"image_lr": 1e-4, "text_lr": 1e-4}},
         "data": {"root": str(named), "size": 32, "batch_size": 4, "val_images": 3, "least_images": 40},
-        "trainer": {"accelerator": "cpu", "precision": "32-true", "max_steps": 14, "log_every_n_steps": 1},
+        "trainer": {"accelerator": "cpu", "precision": "32-true", "max_steps": 20, "log_every_n_steps": 1},
     }
     (home / "boost.yaml").write_text(yaml.safe_dump(overlay))
     return ["--config", "uniboost.yaml", "--config", "uniboost-small.yaml", "--config", home / "boost.yaml"]

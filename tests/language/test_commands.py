@@ -14,7 +14,7 @@ from unidense_pl.checkpoints import HEADER, read_checkpoint, write_checkpoint
 from unidense_pl.language.encoders import ImageEncoder, TextEncoder
 
 pytestmark = pytest.mark.xdist_group("language")
-SETS = ["pairs", "objects", "classes", "captions", "questions", "depth", "denoising"]
+SETS = "pairs objects instances pair-instances classes captions questions statements depth denoising".split()  # noqa: SIM905
 
 
 class StopAtFive(Callback):
@@ -38,7 +38,7 @@ def eager(boosted, tmp_path_factory):
 
 
 def test_tasks_take_turns_and_a_stopped_run_resumes_to_the_same_bytes(boost, boosted, tmp_path):
-    assert [list(line)[3] for line in logged(boosted)[:14]] == [f"train/loss/{title}" for title in SETS] * 2
+    assert [list(line)[3] for line in logged(boosted)[:20]] == [f"train/loss/{title}" for title in SETS] * 2
     with pytest.raises(SystemExit, match="143"):
         cli("fit", *boost, "--runs", tmp_path, f"--trainer.callbacks={__name__}.StopAtFive")
     cli("fit", *boost, "--runs", tmp_path)
@@ -46,8 +46,14 @@ def test_tasks_take_turns_and_a_stopped_run_resumes_to_the_same_bytes(boost, boo
     assert "data checksums" in refusal("fit", *boost, "--runs", tmp_path, "--data.only", "[pairs]")
 
 
+def test_a_head_rests_while_other_tasks_have_their_turns(boosted):
+    (optimizer,) = read_checkpoint(boosted / "last.ckpt")["optimizer_states"]
+    steps = {int(state["step"]) for state in optimizer["state"].values()}
+    assert 2 in steps and max(steps) > 15  # a set's own head, and the encoder
+
+
 def test_frozen_encoders_stay_as_they_were_in_bf16(boost, boosted, encoders, tmp_path):
-    frozen = "--model.image_lr=0", "--model.text_lr=0", "--trainer.precision=bf16-mixed", "--trainer.max_steps=7"
+    frozen = "--model.image_lr=0", "--model.text_lr=0", "--trainer.precision=bf16-mixed", "--trainer.max_steps=10"
     cli("fit", *boost, *frozen, "--runs", tmp_path, "--data.held_out", "[chair]")
     saved = read_checkpoint(tmp_path / "boost/uniboost/final.ckpt")
     tuned = weights(boosted / "final.ckpt")
@@ -107,6 +113,36 @@ def test_segment_encodes_names_once_and_leaves_the_rest_background(eager, named,
     assert ((both == 0) == (wall + floor == 0)).mean() > 0.98
 
 
+def test_predict_gives_the_values_and_restored_images_that_test_scores(boost, boosted, named, tmp_path):
+    checkpoint = boosted / "final.ckpt"
+    cli("test", *boost, "--data.only", "[depth,denoising]", "--checkpoint", checkpoint, "--runs", tmp_path)
+    results = json.loads(next(tmp_path.rglob("test-*.json")).read_text())["results"]
+    scale = read_checkpoint(checkpoint)[HEADER]["scales"]["depth"]
+    rise = np.log if scale["logarithmic"] else np.asarray
+    low, high = rise(scale["low"][0]), rise(scale["high"][0])
+    heads = {
+        "depth": ("images", "depth", lambda depth: ((rise(depth) - low) / (high - low)).clip(0, 1)),
+        "denoising": ("noisy", "images", lambda colours: colours / 255),
+    }
+    for head, (images, labels, scaled) in heads.items():
+        cli("predict", checkpoint, named / "test" / images, "--head", head, "--out", tmp_path / head)
+        found, truth = (
+            scaled(np.stack([Image.open(file) for file in sorted(folder.glob("*.png"))]).astype(float))
+            for folder in (tmp_path / head, named / "test" / labels)
+        )
+        scored = results[head]["scores"]["RMSE, for a range of 1"]["model"]
+        assert np.sqrt(((found - truth) ** 2).mean()) == pytest.approx(scored, rel=0.05)
+    assert "depth" in refusal("predict", checkpoint, named / "test/images", "--head", "deep", "--out", tmp_path / "x")
+
+
+@pytest.mark.parametrize("size", [(70, 45), (9, 5)])
+def test_an_image_of_any_size_is_restored_pixel_for_pixel(size, boosted, tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
+    Image.fromarray(noise).save(tmp_path / "a.png")
+    cli("predict", boosted / "final.ckpt", tmp_path / "a.png", "--head", "denoising", "--out", tmp_path / "out")
+    assert abs(np.asarray(Image.open(tmp_path / "out/a.png"), int) - noise).mean() < 10  # the head has hardly begun
+
+
 @pytest.mark.parametrize("options", [["--question", "What is on the left"], ["--classes", "bed,lamp"]])
 def test_describe_prints_a_line_for_each_image(options, boosted, named, capsys):
     cli("describe", boosted / "final.ckpt", named / "train/images", *options)
@@ -162,7 +198,7 @@ def test_other_mistakes_get_one_message(boost, boosted, named, tmp_path):
     assert "not trained for captioning" in refusal("describe", tmp_path / "boost/uniboost/final.ckpt", images)
 
 
-def test_unidense_does_without_the_extra_and_uniboost_names_it():
+def test_unidense_does_without_the_extra_and_uniboost_names_it(named):
     program = """
 import sys
 
@@ -170,11 +206,12 @@ import unidense_pl.predictor.adapt, unidense_pl.cli.dispatch
 from unidense_pl.cli.main import main
 sys.modules["transformers"] = None  # only now, since torchmetrics imports it wherever it is installed
 assert not any("language" in name for name in sys.modules if name.startswith("unidense_pl"))
-for arguments in (["describe", "a", "b"], ["fit", "--config", "uniboost.yaml"]):
+segment = ["segment", sys.argv[1], "--classes=a", "--out=b"]
+for arguments in (["describe", "a", "b"], segment, ["fit", "--config", "uniboost.yaml"]):
     try:
         main(arguments)
     except SystemExit as stop:
         print(stop.code)
 """
-    lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
-    assert len(lines) == 2 and all('pip install ".[language]"' in line for line in lines)
+    lines = subprocess.check_output([sys.executable, "-c", program, named / "test/images"], text=True).splitlines()
+    assert len(lines) == 3 and all('pip install ".[language]"' in line for line in lines)

@@ -12,11 +12,12 @@ from unidense_pl.labels.label import Label, palette_table
 from unidense_pl.labels.mask_classes import distinct
 from unidense_pl.labels.matching import listed
 from unidense_pl.labels.pairs import find_pairs
-from unidense_pl.labels.rasters.raster import Array
+from unidense_pl.labels.rasters.raster import Array, Picture
 from unidense_pl.labels.support import load_label
 from unidense_pl.language.names import plain
+from unidense_pl.predictor.ledger import Ledger
 from unidense_pl.predictor.output_files import is_unchanged, read_mark
-from unidense_pl.predictor.output_folder import EARLIER, PREVIEWS
+from unidense_pl.predictor.output_folder import EARLIER, POLYGONS, PREVIEWS
 
 MOST_STRAY = 0.05  # of a mask's pixels may have no class's colour, as where a soft brush has blended two
 
@@ -24,12 +25,12 @@ MOST_STRAY = 0.05  # of a mask's pixels may have no class's colour, as where a s
 def read_corrections(
     images: Path, labels: Path, encoding: ClassEncoding, say: Callable[[str], None]
 ) -> dict[Path, Label]:
-    """For each image that has one, with the ids of `encoding`. A mask that is as `segment` left it is none."""
+    """For each image that has one, with the ids of `encoding`. A file that is as `segment` left it is none."""
     assert encoding.names
     pairs = find_pairs(images, images, labels)
     corrected = {}
     for image, source in zip(pairs.images, pairs.labels, strict=True):
-        if not isinstance(source, Path) or not _is_untouched(source):
+        if not _is_untouched(source):
             label = load_label(source)
             ids = _by_name(label, encoding.names) if isinstance(source, Drawing) else _by_colour(label, encoding)
             corrected[Path(str(image))] = Label(label.name, ids[..., None], names=dict(enumerate(encoding.names)))
@@ -40,9 +41,13 @@ def read_corrections(
     return corrected
 
 
-def _is_untouched(path: Path) -> bool:
-    mark = read_mark(path)
-    return mark is not None and is_unchanged(path, mark)
+def _is_untouched(source: Picture | Drawing) -> bool:
+    if isinstance(source, Drawing):
+        outs = (folder.parent for folder in source.file.parents if folder.name == POLYGONS)
+        return any(not Ledger(out, "").is_users(source.file) for out in outs)
+    assert isinstance(source, Path)
+    mark = read_mark(source)
+    return mark is not None and is_unchanged(source, mark)
 
 
 def _is_users_label(file: object, images: Path) -> bool:

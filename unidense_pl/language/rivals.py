@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from platformdirs import user_cache_path
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor
 
 from unidense_pl.checkpoints import digest
@@ -40,7 +40,7 @@ def embedded_rivals(text: TextEncoder) -> Tensor:
     key = f"{digest(text.model.head.state_dict())[:16]}-{zlib.crc32(str(texts).encode()):08x}"
     path = user_cache_path("unidense-pl") / "rivals" / f"{key}.safetensors"
     with suppress(OSError, SafetensorError):
-        return load_file(path)["rivals"].to(text.table.device)
+        return load(path.read_bytes())["rivals"].to(text.table.device)
     with torch.no_grad():
         rivals = text.pooled(texts)
     with suppress(UserError):
