@@ -1,8 +1,9 @@
-# After uniboost-small.yaml: a few dozen COCO photographs, split by coco.sh.
+# After uniboost-small.yaml and uniboost-siglip.yaml: a few dozen COCO photographs, split by coco.sh.
 name: coco
 fold: coco-0
 data:
   root: .
+  batch_size: 4
   sets:
     segments:
       kind: segments
@@ -10,10 +11,5 @@ data:
       labels: ../shared/data/coco/segments/labels
       names: ../shared/data/coco/segments/classes.json
       subset: data/coco/{split}.txt
-    captions:
-      kind: captions
-      images: ../shared/data/coco/captions/images
-      labels: ../shared/data/coco/captions/captions.json
-      subset: data/coco/{split}.txt
 trainer:
-  max_steps: 300
+  max_steps: 120

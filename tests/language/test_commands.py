@@ -145,7 +145,7 @@ def test_an_image_of_any_size_is_restored_pixel_for_pixel(size, boosted, tmp_pat
 
 @pytest.mark.parametrize("options", [["--question", "What is on the left"], ["--classes", "bed,lamp"]])
 def test_describe_prints_a_line_for_each_image(options, boosted, named, capsys):
-    cli("describe", boosted / "final.ckpt", named / "train/images", *options)
+    cli("describe", boosted / "final.ckpt", *options, named / "train/images")
     paths, texts = zip(*(line.split("\t") for line in capsys.readouterr().out.splitlines()), strict=True)
     assert list(paths) == sorted(map(str, (named / "train/images").iterdir()))
     answers = read_checkpoint(boosted / "final.ckpt")[HEADER]["architecture"]["answers"]
@@ -193,6 +193,8 @@ def test_other_mistakes_get_one_message(boost, boosted, named, tmp_path):
     assert "unidense-pl fit" in refusal("test", *boost, "--runs", tmp_path)
     assert "as a text encoder" in refusal("fit", *boost, "--model.text_encoder", tmp_path, "--runs", tmp_path)
     assert "is empty" in refusal("describe", boosted / "final.ckpt", images, "--question", " ")
+    assert "a folder of them after" in refusal("segment", boosted / "final.ckpt", "--classes=a", "--out", tmp_path)
+    assert "a --head" in refusal("predict", boosted / "final.ckpt", images, "--out", tmp_path)
     assert "UniBoost checkpoint" in refusal("test", "--checkpoint", boosted / "final.ckpt")
     cli("fit", *boost, "--data.only", "[pairs]", "--trainer.max_steps=1", "--runs", tmp_path)
     assert "not trained for captioning" in refusal("describe", tmp_path / "boost/uniboost/final.ckpt", images)
@@ -207,7 +209,7 @@ from unidense_pl.cli.main import main
 sys.modules["transformers"] = None  # only now, since torchmetrics imports it wherever it is installed
 assert not any("language" in name for name in sys.modules if name.startswith("unidense_pl"))
 segment = ["segment", sys.argv[1], "--classes=a", "--out=b"]
-for arguments in (["describe", "a", "b"], segment, ["fit", "--config", "uniboost.yaml"]):
+for arguments in (["describe", "a", sys.argv[1]], segment, ["fit", "--config", "uniboost.yaml"]):
     try:
         main(arguments)
     except SystemExit as stop:

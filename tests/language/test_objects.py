@@ -13,9 +13,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from unidense_pl.errors import UserError
+from unidense_pl.language.average_precision import annotations_of, precisions
 from unidense_pl.language.batches import Draw, read_batch
-from unidense_pl.language.boxes import box_loss, boxes_of, find_objects
-from unidense_pl.language.precision import annotations_of, precisions
+from unidense_pl.language.boxes import MASK_THRESHOLD, Found, box_loss, boxes_of, find_objects
 from unidense_pl.language.room_labels import PLACES
 from unidense_pl.language.rooms import FIRST_PAIR, PAIRS
 from unidense_pl.language.sources import Source, read_set
@@ -46,6 +46,13 @@ def test_the_labels_themselves_decode_to_every_box_and_mask(instances):
     assert np.allclose(list(precisions(instances, [], "bbox").values()), 0)
 
 
+@pytest.mark.parametrize("size", [(37, 90), (5, 4)])
+def test_a_mask_is_its_cells_enlarged(size):
+    chances = F.pad(torch.rand(3, 4, 5), (2, 3, 1, 4)) * torch.tensor([1, 0.6, 0])[:, None, None]
+    masks = np.stack(list(Found(None, None, None, chances).masks(size)))
+    assert np.array_equal(masks, F.interpolate(chances[None], size, mode="bilinear")[0] > MASK_THRESHOLD)
+
+
 def test_the_average_precision_is_that_of_cocos_own_tools(instances, named):
     rng = np.random.default_rng(0)
     truth = COCO(named / "train/instances.json")
@@ -71,17 +78,19 @@ def test_boxes_stay_around_their_objects_under_crops_and_scales(seed, instances)
     assert torch.equal(known, maps[0] >= 0)
 
 
-def test_the_loss_is_least_at_the_truth_and_a_crowd_teaches_no_box(instances, named, tmp_path):
+def test_the_loss_is_least_at_the_truth_and_a_crowd_teaches_no_box(instances, named, tmp_path, capsys):
     maps = instances.maps(0, (32, 32))
     output, reaches = perfect(maps[0], 1)[0][None], maps[:, 1:] / 32
     assert box_loss(output, reaches) < 0.01 and box_loss(1.5 * output, reaches) > 0.5
     content = json.loads((named / "train/instances.json").read_text())
     for annotation in content["annotations"]:
         annotation["iscrowd"] = 1
-    (tmp_path / "crowds.json").write_text(json.dumps(content))
     source = Source("objects", "train/images", str(tmp_path / "crowds.json"), splits=["train"])
+    content["images"].append({"id": 99, "file_name": "lost.png", "width": 32, "height": 32})
+    (tmp_path / "crowds.json").write_text(json.dumps(content))
     crowded = read_set("own", source, named, "train").maps(0, (32, 32))
     assert torch.equal(crowded[:, 0], maps[:, 0]) and box_loss(output, crowded[:, 1:]) == 0
+    assert "no partner: lost.png" in capsys.readouterr().err
 
 
 def test_detect_writes_a_coco_file_of_what_it_was_taught_and_keeps_a_changed_one(boost, tmp_path):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from unidense_pl.predictor.interface import DensePredictor, Zoom
     from unidense_pl.predictor.predictor import Predictor
 
+CHECKPOINT_SUFFIX = ".ckpt"
 STAGE_COMMANDS = {
     "fit": "train stage 1 (--config pretrain.yaml), stage 2 (meta.yaml) or UniBoost (uniboost.yaml)",
     "test": "stage 3: adapt to a fold's unseen tasks and score them; or score UniBoost",
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if argv and argv[0] in STAGE_COMMANDS:
             _heavy("cli.dispatch").run_stage(argv[0], argv[1:])
         else:
-            arguments = _parser().parse_args(argv)
+            arguments = _parse(argv)
             imports.import_named(getattr(arguments, "modules", ()))
             arguments.run(arguments)
     except BrokenPipeError:  # as after `| head`
@@ -75,7 +76,7 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "unidense-pl", description="Learn any pixel-wise task from about ten labelled images."
     )
@@ -223,7 +224,9 @@ def _parser() -> argparse.ArgumentParser:
 
     for name, summary in STAGE_COMMANDS.items():
         commands.add_parser(name, help=summary)
-    return parser
+    if argv and argv[0] in commands.choices:  # only so may options stand between an optional checkpoint and the images
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv)
 
 
 def _render(arguments: argparse.Namespace) -> None:
@@ -295,6 +298,8 @@ def _load(arguments: argparse.Namespace) -> "Predictor":
 
 
 def _predict(arguments: argparse.Namespace) -> None:
+    if arguments.head is None and arguments.task.suffix == CHECKPOINT_SUFFIX:
+        raise UserError(f"{arguments.task} is a checkpoint. Give a task file from adapt, or with UniBoost's a --head.")
     if arguments.head is None:
         predictor = _load(arguments)
     elif arguments.checkpoint or arguments.backbone or arguments.scale:
@@ -302,15 +307,22 @@ def _predict(arguments: argparse.Namespace) -> None:
             "--head takes all from its UniBoost checkpoint. Leave out --checkpoint, --backbone and --scale."
         )
     else:
-        predictor = _heavy("language.trained").Regressor(arguments.task, arguments.head, arguments.device)
+        predictor = _heavy("language.regressor").Regressor(arguments.task, arguments.head, arguments.device)
     from unidense_pl.predictor.scale import parse_zoom
 
     _write_predictions(predictor, arguments, parse_zoom(arguments.scale))
 
 
 def _segment(arguments: argparse.Namespace) -> None:
-    _heavy("labels.listing").list_images(arguments.images)  # a mistyped folder should not wait for a download
+    _check_images(arguments.images)
     _write_predictions(_segmenter(arguments, arguments.checkpoint), arguments)
+
+
+def _check_images(images: Path) -> None:
+    """A slip should not wait for a download."""
+    if images.suffix == CHECKPOINT_SUFFIX:
+        raise UserError(f"give an image or a folder of them after {images}.")
+    _heavy("labels.listing").list_images(images)
 
 
 def _segmenter(arguments: argparse.Namespace, checkpoint: Path | None) -> Any:
@@ -337,6 +349,7 @@ def _describe(arguments: argparse.Namespace) -> None:
         raise UserError("give --question or --classes, and not both.")
     if arguments.checkpoint and arguments.encoders:
         raise UserError("a checkpoint brings its own encoders. Leave out --encoders.")
+    _check_images(arguments.images)
     from unidense_pl.progress import announce
 
     failures: list[str] = []

@@ -3,14 +3,16 @@
 A box is left, top, right and bottom, as shares of the image's sides.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision import ops
 
+from unidense_pl.labels.rasters.raster import Array
 from unidense_pl.models.backbone import resize
 
 USUAL_REACH = 0.1  # from a cell to its box's sides, before any training
@@ -31,8 +33,25 @@ class Found(NamedTuple):
     scores: Tensor
     chances: Tensor  # [objects, height, width]: that a cell belongs to it
 
-    def mask(self, index: int, size: tuple[int, int]) -> Tensor:
-        return resize(self.chances[None, None, index], size)[0, 0] > MASK_THRESHOLD
+    def masks(self, size: tuple[int, int]) -> Iterator[Array]:
+        """Each is enlarged only where it can be, and stored column by column, as COCO's runs go."""
+        down, across = map(_enlargement, self.chances.shape[1:], size)
+        for chances in self.chances.cpu().numpy():
+            rows = _extent(down @ chances.max(1) > MASK_THRESHOLD)
+            columns = _extent(across @ chances.max(0) > MASK_THRESHOLD)
+            mask = np.zeros(size, np.uint8, order="F")
+            mask[rows, columns] = down[rows] @ chances @ across[columns].T > MASK_THRESHOLD
+            yield mask
+
+
+def _enlargement(cells: int, pixels: int) -> Array:
+    """[pixels, cells]: a bilinear resize along one side, as a matrix."""
+    return resize(torch.eye(cells)[None, None], (pixels, cells))[0, 0].numpy()
+
+
+def _extent(marked: Array) -> slice:
+    places = np.flatnonzero(marked)
+    return slice(places[0], places[-1] + 1) if len(places) else slice(0)
 
 
 class BoxHead(nn.Module):

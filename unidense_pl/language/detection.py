@@ -1,7 +1,6 @@
 """`detect`: a checkpoint's boxes and masks for a folder of images, as COCO's JSON and as pictures."""
 
 import json
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,11 @@ from unidense_pl.hardware import best_precision
 from unidense_pl.labels.encodings import ObjectEncoding
 from unidense_pl.labels.rasters.raster import Array, nearest
 from unidense_pl.labels.scene import Scene
+from unidense_pl.language.average_precision import Annotation, annotations_of
 from unidense_pl.language.boxes import find_objects
 from unidense_pl.language.instances import Instances
+from unidense_pl.language.legends import identity_of
 from unidense_pl.language.names import typed_names
-from unidense_pl.language.precision import Annotation, annotations_of
 from unidense_pl.language.trained import load_for
 from unidense_pl.locks import sole_writer
 from unidense_pl.predictor.folder_prediction import Outcome, readable
@@ -40,7 +40,7 @@ def detect(checkpoint: Path, images: Path, out: Path, classes: str | None, devic
     with best_precision(device):
         embedded = network.embed(names)
     size = header["size"], header["size"]
-    identity = f"{header['sha256'][:12]}{zlib.crc32(str([OBJECTS, names]).encode()):08x}"
+    identity = identity_of(header["sha256"], str([OBJECTS, names]))
     failures: list[str] = []
     listed: list[dict[str, Any]] = []
     annotations: list[Annotation] = []
@@ -64,6 +64,8 @@ def detect(checkpoint: Path, images: Path, out: Path, classes: str | None, devic
 
 def _check_replaceable(folder: OutputFolder) -> None:
     path = folder.out / OBJECTS
+    if any(folder.has_prediction(folder.name_of(source)) for source in folder.targets):
+        raise UserError(f"{folder.out} holds masks for these images. Choose another folder for --out.")
     if folder.ledger.is_users(path):
         raise UserError(f"{path} is not as detect left it, so it is kept. Move it, or choose another folder for --out.")
     earlier = {image["file_name"] for image in json.loads(path.read_bytes())["images"]} if path.exists() else set()

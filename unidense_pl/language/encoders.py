@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -195,7 +196,7 @@ class TextEncoder(nn.Module):
 def are_paired(image: ImageEncoder, text: TextEncoder) -> bool:
     """Whether they are the two halves of one SigLIP."""
     kinds = image.model.config.model_type, text.model.config.model_type
-    return kinds == (SIGLIP_IMAGE, SIGLIP_TEXT) and image.source == text.source
+    return kinds == (SIGLIP_IMAGE, SIGLIP_TEXT) and Path(image.source).resolve() == Path(text.source).resolve()
 
 
 def paired_encoders(source: str | None) -> tuple[ImageEncoder, TextEncoder]:

@@ -22,7 +22,7 @@ VALUE_WEIGHT = 10
 
 def loss_of(network: UniBoost, source: LabelledSet, batch: Batch, sight: Sight) -> Tensor:
     words = [text.words for text in batch.texts]
-    if isinstance(source, Instances):
+    if isinstance(source, Instances):  # which are Segments too
         return _segmentation(network, source.names, batch, sight) + _boxes(network, batch, sight)
     if isinstance(source, Statements):
         logits = network.verify(sight, batch.owners, words)

@@ -12,13 +12,13 @@ from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics.functional.text import bleu_score
 
 from unidense_pl.data.seeds import seeded
+from unidense_pl.language.average_precision import Annotation, annotations_of, precisions
 from unidense_pl.language.batches import Batch, Draw, read_batch
 from unidense_pl.language.boxes import find_objects
 from unidense_pl.language.instances import Instances
 from unidense_pl.language.losses import binary_maps, values_of
 from unidense_pl.language.names import Vocabulary
 from unidense_pl.language.network import Sight, UniBoost
-from unidense_pl.language.precision import Annotation, annotations_of, precisions
 from unidense_pl.language.sets import Captions, Classified, LabelledSet, Questions, Restored, Segments, Statements
 from unidense_pl.models.backbone import resize
 from unidense_pl.parallel import background_map
@@ -49,7 +49,7 @@ def score(network: UniBoost, header: Mapping[str, Any], title: str, source: Labe
             yield batch, {MODEL: sight, IMAGES: sight.take(others)}
 
     network.text.check_readable(source.names)
-    if isinstance(source, Instances):
+    if isinstance(source, Instances):  # which are Segments too
         return _objects(network, source, header, seen(), iter(order.tolist()))
     if isinstance(source, Statements):
         return _statements(network, seen())

@@ -1,22 +1,28 @@
 """What `segment` does with a checkpoint and without: names in, masks of their ids out."""
 
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from unidense_pl.errors import UserError
-from unidense_pl.labels.encodings import ClassEncoding, show
+from unidense_pl.labels.encodings import ClassEncoding
 from unidense_pl.labels.rasters.raster import Picture
 from unidense_pl.labels.scene import Scene
-from unidense_pl.language.lessons import adapt_to_masks
+from unidense_pl.language.legends import identity_of, legend_of, named_encoding
 from unidense_pl.language.names import BACKGROUND, typed_names
+from unidense_pl.language.self_labelling import adapt_to_masks
 from unidense_pl.predictor.interface import DensePredictor, Report
 from unidense_pl.predictor.predictor import Predictor
-from unidense_pl.predictor.previews import class_colours
 
 
-class Segmenter(DensePredictor):
+class PhotographPredictor(DensePredictor):
+    """It has no support images to set its bands and levels."""
+
+    def open(self, image: Picture | Scene) -> Scene:
+        return image if isinstance(image, Scene) else Scene.rgb(image)
+
+
+class Segmenter(PhotographPredictor):
     """Ids count the names from 1, in their order. Where several fit, the best wins; where none does, the id is 0."""
 
     encoding: ClassEncoding
@@ -26,11 +32,7 @@ class Segmenter(DensePredictor):
         self.names = names = typed_names(classes)
         if BACKGROUND in names:
             raise UserError(f"leave {BACKGROUND} out of --classes: it is whatever no name fits, and has the id 0.")
-        codes = [[number] for number in range(1 + len(names))]
-        shares = [1.0] * (1 + len(names))
-        self.colours = class_colours(ClassEncoding(codes, shares))[: len(names)].tolist()
-        palette = [0, 0, 0, *(value for colour in self.colours for value in colour)]
-        self.encoding = ClassEncoding(codes, shares, palette, [BACKGROUND, *names])
+        self.encoding = named_encoding(names)
 
     def adapt(
         self,
@@ -50,12 +52,8 @@ class Segmenter(DensePredictor):
         return adapt_to_masks(self, images, labels, report, {"device": self.device} | options)
 
     def legend(self) -> str:
-        colours = map(show, [[0, 0, 0], *self.colours])
-        return ", ".join(f"{title} ({colour})" for title, colour in zip(self.encoding.titles, colours, strict=True))
+        return legend_of(self.names)
 
     @property
     def identity(self) -> str:
-        return f"{self.weights[:12]}{zlib.crc32(self.legend().encode()):08x}"
-
-    def open(self, image: Picture | Scene) -> Scene:
-        return image if isinstance(image, Scene) else Scene.rgb(image)
+        return identity_of(self.weights, self.legend())

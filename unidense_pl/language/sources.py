@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from unidense_pl.data.rooms.render import RECORD
 from unidense_pl.errors import UserError
 from unidense_pl.labels.annotations.coco import CocoDrawing
 from unidense_pl.labels.annotations.drawing import Drawing, parsing
@@ -82,7 +84,11 @@ class _Files:
         self.paths = {key: root / Path(path.replace(SPLIT, split)).expanduser() for key, path in given.items()}
         absent = [path for path in self.paths.values() if not path.exists()]
         if absent:
-            hint = "" if root.exists() else f" For rendered rooms, run `unidense-pl render --named --out {root}`."
+            hint = (
+                ""
+                if root.exists() and not (root / RECORD).exists()
+                else f" For rendered rooms, run `unidense-pl render --named --out {root}`."
+            )
             raise UserError(f"the set {title} needs {absent[0]}, which is not there.{hint}")
         self.subset = None
         if "subset" in self.paths:
@@ -99,6 +105,8 @@ class _Files:
 
     def pairs(self) -> tuple[list[Any], list[Any]]:
         found: Any = find_pairs(self["images"].parent, self["images"], self["labels"])
+        for line in found.report():
+            print(f"{self.title}: {line}", file=sys.stderr)
         rows = [row for row, image in enumerate(found.images) if self.wanted(image)]
         return [found.images[row] for row in rows], [found.labels[row] for row in rows]
 

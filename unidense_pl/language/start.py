@@ -13,6 +13,8 @@ from unidense_pl.language.rivals import RIVALS, SHARPNESS, embedded_rivals, logi
 from unidense_pl.models.backbone import resize
 from unidense_pl.models.vit import ViTBackbone
 
+GAIN_PACE = 10  # at the neck's rate, a plain factor would take a thousand steps to reach 1
+
 
 class Start(nn.Module):
     """With one view of each image, at the training size. `blueprint` is that of a checkpoint's guide."""
@@ -34,10 +36,8 @@ class Start(nn.Module):
         return maps, pooled_cells(encoder, [tokens], guide)
 
     def embed(self, encoder: TextEncoder, names: Sequence[str]) -> Tensor:
-        """A frozen encoder reads each name once. It reads it alone, so that a resumed run rounds alike."""
+        """The encoder is frozen, so it reads each name once. It reads it alone, so that a resumed run rounds alike."""
         texts = prompts(names)
-        if encoder.table.requires_grad:
-            return encoder.pooled(texts)
         for text in set(texts) - self._known.keys():
             with torch.inference_mode(False), torch.no_grad():
                 self._known[text] = encoder.pooled([text])
@@ -45,8 +45,11 @@ class Start(nn.Module):
 
     def segment(self, cells: Cells, names: Tensor, learned: Tensor) -> Tensor:
         with full_precision(names.device):
-            return resize(logits_alone(cells, names, self.rivals), learned.shape[-2:]) + self.gain * learned
+            return resize(logits_alone(cells, names, self.rivals), learned.shape[-2:]) + self._added(learned)
 
     def classify(self, cells: Cells, names: Tensor, learned: Tensor) -> Tensor:
         with full_precision(names.device):
-            return SHARPNESS * cells.cosines(names).mean((2, 3)) + self.gain * learned
+            return SHARPNESS * cells.cosines(names).mean((2, 3)) + self._added(learned)
+
+    def _added(self, learned: Tensor) -> Tensor:
+        return GAIN_PACE * self.gain * learned

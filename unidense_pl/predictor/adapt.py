@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, get_args
 
+from unidense_pl.checkpoints import read_header
 from unidense_pl.errors import UserError
 from unidense_pl.hardware import Device, chosen_device
 from unidense_pl.labels.encodings import KINDS, ClassEncoding, Kind, ObjectEncoding
@@ -77,18 +78,7 @@ def adapt(
         report: Is told what was understood, before any training. None also hides progress.
     """
     say = report or (lambda _: None)
-    if kind not in (None, *KINDS):
-        raise UserError(f"kind is {kind!r}, and must be one of {', '.join(KINDS)}.")
-    if size is not None and size not in SIZES:
-        raise UserError(f"size is {size!r}, and must be from {SIZES[0]} to {SIZES[-1]}.")
-    if tile and tile not in TILES:
-        raise UserError(f"tile is {tile!r}, and must be 0, or from {TILES[0]} to {TILES[-1]}.")
-    if checkpoint is not None and backbone is not None:
-        raise UserError("a checkpoint brings its own backbone. Give one of the two.")
-    if effort not in get_args(Effort):
-        raise UserError(f"effort is {effort!r}, and must be normal or high.")
-    if fast and (size is not None or effort == "high"):
-        raise UserError("--fast sets the size and the effort itself. Leave out --fast, or --size and --effort.")
+    check_options(kind, checkpoint, backbone, size, tile, fast, effort)
     target = chosen_device(device)
     pairs = gather_pairs(support, images, labels, empty, objects=kind == "objects")
     for line in pairs.report():
@@ -139,6 +129,33 @@ def adapt(
         predictor.validation = _validate(examples, lambda part: learner.learn(part).predictor)
         say(f"Estimated on support images that were held out in turn:\n{predictor.validation}")
     return predictor
+
+
+def check_options(
+    kind: Kind | None = None,
+    checkpoint: str | Path | None = None,
+    backbone: str | None = None,
+    size: int | None = None,
+    tile: int | None = None,
+    fast: bool = False,
+    effort: Effort = "normal",
+    **_: object,
+) -> None:
+    """Those of `adapt`, before any image is read."""
+    if kind not in (None, *KINDS):
+        raise UserError(f"kind is {kind!r}, and must be one of {', '.join(KINDS)}.")
+    if size is not None and size not in SIZES:
+        raise UserError(f"size is {size!r}, and must be from {SIZES[0]} to {SIZES[-1]}.")
+    if tile and tile not in TILES:
+        raise UserError(f"tile is {tile!r}, and must be 0, or from {TILES[0]} to {TILES[-1]}.")
+    if checkpoint is not None and backbone is not None:
+        raise UserError("a checkpoint brings its own backbone. Give one of the two.")
+    if effort not in get_args(Effort):
+        raise UserError(f"effort is {effort!r}, and must be normal or high.")
+    if fast and (size is not None or effort == "high"):
+        raise UserError("--fast sets the size and the effort itself. Leave out --fast, or --size and --effort.")
+    if checkpoint is not None:
+        read_header(Path(checkpoint).expanduser(), "meta")
 
 
 def _validate(support: Support, learn: Callable[[Support], Predictor]) -> Scores:

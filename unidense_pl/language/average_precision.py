@@ -20,17 +20,18 @@ Annotation = dict[str, Any]
 def annotations_of(found: Found, image_id: int, size: Size, least_score: float = 0.0) -> Iterator[Annotation]:
     """Categories count the names from 1. A box that no pixel joins is left out."""
     height, width = size
-    for index, score in enumerate(found.scores.tolist()):
-        if score <= least_score or not (mask := found.mask(index, size).cpu().numpy()).any():
+    sure = Found(*(part[found.scores > least_score] for part in found))
+    objects = zip(sure.boxes.tolist(), sure.names.tolist(), sure.scores.tolist(), sure.masks(size), strict=True)
+    for (left, top, right, bottom), place, score, mask in objects:
+        if not (area := int(np.count_nonzero(mask))):
             continue
-        left, top, right, bottom = found.boxes[index].tolist()
         box = left * width, top * height, (right - left) * width, (bottom - top) * height
         yield {
             "image_id": image_id,
-            "category_id": int(found.names[index]) + 1,
+            "category_id": place + 1,
             "bbox": [round(number, 1) for number in box],
             "segmentation": runs_of(mask),
-            "area": int(mask.sum()),
+            "area": area,
             "iscrowd": 0,
             "score": round(score, 4),
         }
@@ -57,8 +58,8 @@ def _truth(source: Instances) -> Iterator[Annotation]:
             if (name := source.classes.get(number)) in categories:  # type: ignore[call-overload]
                 outline = annotation["segmentation"]
                 flat = outline if isinstance(outline, dict) else [np.ravel(polygon).tolist() for polygon in outline]
-                own = {"image_id": row, "category_id": categories[name], "segmentation": flat}
-                yield {"area": 0, "iscrowd": 0} | annotation | own
+                own = {"image_id": row, "category_id": categories[name], "segmentation": flat, "area": 0}
+                yield annotation | own | {"iscrowd": int(bool(annotation.get("iscrowd")))}
 
 
 def _index(source: Instances, annotations: Sequence[Annotation]) -> Any:

@@ -1,6 +1,7 @@
 """`adapt --classes`: a segmenter's masks, and those that the user has corrected, as the labels of an ordinary task."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from unidense_pl.data.episodes import spread_evenly
 from unidense_pl.errors import UserError
 from unidense_pl.labels.encodings import ClassEncoding
 from unidense_pl.labels.label import Label
+from unidense_pl.labels.listing import files_at
 from unidense_pl.labels.matching import listed
 from unidense_pl.labels.rasters.raster import Picture, capped
 from unidense_pl.language.corrections import read_corrections
-from unidense_pl.predictor.adapt import adapt
+from unidense_pl.predictor.adapt import adapt, check_options
 from unidense_pl.predictor.interface import DensePredictor, Report
 from unidense_pl.predictor.output_files import images_without_predictions
 from unidense_pl.predictor.predictor import Predictor
@@ -31,15 +33,18 @@ def adapt_to_masks(
     report: Report,
     options: Mapping[str, Any],
 ) -> Predictor:
+    check_options(**options)
     say = report or (lambda _: None)
     encoding = teacher.encoding
     assert isinstance(encoding, ClassEncoding) and encoding.names
     corrected: dict[Path, Label] = {}
     if isinstance(images, str | Path):
         folder = _image_folder(Path(images).expanduser(), say)
+        found = images_without_predictions(folder, say)
         if labels is not None:
             corrected = read_corrections(folder, Path(labels).expanduser(), encoding, say)
-        rest: Sequence[Picture] = [path for path in images_without_predictions(folder, say) if path not in corrected]
+            found = _uncorrected(found, corrected, folder, Path(labels).expanduser())
+        rest: Sequence[Picture] = found
     elif labels is None:
         rest = images
     else:
@@ -58,7 +63,18 @@ def adapt_to_masks(
         "The labels are model-labelled, so any error below says how well those were learned, and not how true they are."
     )
     sources: Any = masks
-    return adapt(images=[*corrected, *taught], labels=sources, report=report, **options)
+    predictor = adapt(images=[*corrected, *taught], labels=sources, report=report, **options)
+    assert isinstance(predictor.encoding, ClassEncoding)
+    predictor.encoding = replace(predictor.encoding, palette=encoding.palette)
+    return predictor
+
+
+def _uncorrected(found: list[Path], corrected: Mapping[Path, Label], images: Path, labels: Path) -> list[Path]:
+    """The labels may lie among the images, and are none."""
+    masks = {Path(label.name).resolve() for label in corrected.values()}
+    if not images.resolve().is_relative_to(labels.resolve()):
+        masks |= {file.resolve() for file in files_at(labels)}
+    return [path for path in found if path not in corrected and path.resolve() not in masks]
 
 
 def _image_folder(folder: Path, say: Callable[[str], None]) -> Path:
