@@ -23,7 +23,9 @@ pytestmark = pytest.mark.xdist_group("language")
 
 
 @pytest.fixture
-def tiny(encoders, tiny_vit):
+def tiny(encoders, tiny_vit, monkeypatch):
+    for name, side in {"GUIDE_SIDE": 96, "WHOLE_SIDE": 64, "CORNER_SIDE": 32}.items():
+        monkeypatch.setattr(f"unidense_pl.language.pretrained.{name}", side)
     return "--encoders", encoders["siglip"], "--backbone", tiny_vit
 
 

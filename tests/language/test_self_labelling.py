@@ -11,6 +11,8 @@ from PIL import Image
 import unidense_pl
 from unidense_pl.language.corrections import read_corrections
 from unidense_pl.language.pretrained import PretrainedSegmenter
+from unidense_pl.language.self_labelling import Guess, _sure_parts
+from unidense_pl.predictor.output_files import write_picture
 
 pytestmark = pytest.mark.xdist_group("language")
 NAMES = "--classes", "red,green,blue"
@@ -91,6 +93,13 @@ def test_polygons_are_read_by_their_names(masks, tiny, tmp_path):
     assert "has the class 'teal'" in refusal("adapt", tmp_path / "set", *options)
 
 
+def test_doubtful_pixels_have_no_label_but_no_name_is_lost():
+    ids = np.repeat([[0], [1], [2]], 100, 1)
+    chances = np.stack([np.linspace(0.6, 1, 100), np.linspace(0.3, 0.7, 100), np.linspace(0.2, 0.4, 100)])
+    (label,) = _sure_parts([Guess("a", ids, chances)], {0: "background", 1: "common", 2: "faint"})
+    assert [(label.pixels == number).sum() for number in range(3)] == [50, 50, 10]
+
+
 def test_an_export_corrects_only_the_images_that_it_annotates(masks, tiny, tmp_path):
     images = [{"id": n, "file_name": f"{n}.png", "width": 48, "height": 48} for n in range(3)]
     annotations = [{"id": 1, "image_id": 2, "category_id": 1, "segmentation": [[0, 0, 20, 0, 20, 20]]}]
@@ -98,6 +107,13 @@ def test_an_export_corrects_only_the_images_that_it_annotates(masks, tiny, tmp_p
     (tmp_path / "coco.json").write_text(json.dumps(content))
     found, _ = corrections(tiny, tmp_path / "coco.json", tmp_path / "set/images")
     assert list(found) == ["2"] and set(found["2"].ravel()) == {0, 2}
+
+
+def test_a_tasks_own_predictions_can_be_corrected_too(masks, tiny, tmp_path):
+    write_picture(masks / "previews/1.png", np.zeros((4, 4, 3), np.uint8), task="0123456789abcdef0123")
+    Image.new("L", (48, 48), 2).save(masks / "1.png")
+    found, _ = corrections(tiny, masks, tmp_path / "set/images")
+    assert (found["1"] == 2).all()
 
 
 def test_masks_in_a_folder_among_the_images_are_no_images(masks, tiny, tmp_path, monkeypatch):

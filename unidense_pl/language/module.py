@@ -95,9 +95,7 @@ class UniBoostModule(TrainingModule):
         locates, judges = (any(isinstance(own, kind) for own in sets.values()) for kind in (Instances, Statements))
         self.network = UniBoost(*self.architecture, answers, channels, locates=locates, judges=judges, guide=self.guide)
         if self.network.start and self.own_rates["network.text."]:
-            raise UserError(
-                "a SigLIP's start needs its text encoder as it is. Set model.text_lr to 0."
-            )
+            raise UserError("a SigLIP's start needs its text encoder as it is. Set model.text_lr to 0.")
         self.network.text.check_readable(self._names())
         if self.data.size < 3 * self.network.image.stride:
             raise UserError(f"data.size must be at least {3 * self.network.image.stride} for this image encoder.")

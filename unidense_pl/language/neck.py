@@ -72,12 +72,12 @@ class DenseHead(nn.Module):
 class Alignment(nn.Module):
     """Cosines over a learned temperature. A name fits where its logit is above zero, whatever other names there are."""
 
-    def __init__(self, width: int, text_width: int) -> None:
+    def __init__(self, width: int, text_width: int, has_threshold: bool) -> None:
         super().__init__()
         self.image = nn.Linear(width, EMBEDDING)
         self.text = nn.Linear(text_width, EMBEDDING)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(TEMPERATURE)))
-        self.threshold = nn.Parameter(torch.tensor(THRESHOLD))
+        self.threshold = nn.Parameter(torch.tensor(THRESHOLD * has_threshold), has_threshold)
 
     def embed(self, names: Tensor) -> Tensor:
         """[N, EMBEDDING], from one vector for each name."""

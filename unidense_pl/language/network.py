@@ -76,7 +76,7 @@ class UniBoost(nn.Module):
             "guide_blueprint": self.start and self.start.guide.blueprint,
         }
         self.pyramid = Pyramid(self.image.width, width)
-        self.alignment = Alignment(width, self.text.width)
+        self.alignment = Alignment(width, self.text.width, has_threshold=self.start is None)
         self.fusion = Fusion(width, fusion_depth)
         pieces, piece_width = self.text.table.shape
         self.read_question = nn.Linear(self.text.width, width)
@@ -106,7 +106,11 @@ class UniBoost(nn.Module):
         if self.start is None:
             return self.alignment.embed(mean_token(*self.text(names)))
         paired = self.start.embed(self.text, names)
-        return torch.cat([self.alignment.embed(F.layer_norm(paired, paired.shape[1:])), paired], 1)
+        learned, of_rivals = (
+            self.alignment.embed(F.layer_norm(own, own.shape[1:])) for own in (paired, self.start.rivals)
+        )
+        # Only what sets a name apart counts. Or the neck would learn that most names are absent, and lose unseen ones.
+        return torch.cat([learned - of_rivals.mean(0), paired], 1)
 
     def segment(self, sight: Sight, names: Tensor) -> Tensor:
         learned = self.alignment(sight.finest, names[:, :EMBEDDING])

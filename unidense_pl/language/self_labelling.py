@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from unidense_pl.labels.encodings import ClassEncoding
 from unidense_pl.labels.label import Label
 from unidense_pl.labels.listing import files_at
 from unidense_pl.labels.matching import listed
-from unidense_pl.labels.rasters.raster import Picture, capped
+from unidense_pl.labels.rasters.raster import Array, Picture, capped
 from unidense_pl.language.corrections import read_corrections
 from unidense_pl.predictor.adapt import adapt, check_options
 from unidense_pl.predictor.interface import DensePredictor, Report
@@ -23,7 +23,15 @@ from unidense_pl.progress import progress
 
 MOST_IMAGES = 30  # that the segmenter labels
 MOST_LABEL_SIDE = 1024  # as that of a square of its area
-SURE = 0.5  # a pixel whose best class is less likely than this has no label
+SURE = 0.5  # a pixel whose best class is less likely than this has no label,
+LEAST_KEPT = 0.1  # but each name keeps this share of its pixels
+SURE_BACKGROUND = 0.8  # where in doubt, it is often a name's
+
+
+class Guess(NamedTuple):
+    name: str  # the image's
+    ids: Array
+    chances: Array  # of those ids
 
 
 def adapt_to_masks(
@@ -57,7 +65,7 @@ def adapt_to_masks(
         say(f"Labelling {len(taught)} of the {len(rest)} images that have no corrected mask, evenly spread.")
     names = dict(enumerate(encoding.names))
     shown = progress(taught, "labelling", len(taught), disable=report is None)
-    masks = [*corrected.values(), *(_predicted(teacher, picture, names) for picture in shown)]
+    masks = [*corrected.values(), *_sure_parts([_guess(teacher, picture) for picture in shown], names)]
     _check_found(masks, names, say)
     say(
         "The labels are model-labelled, so any error below says how well those were learned, and not how true they are."
@@ -85,14 +93,24 @@ def _image_folder(folder: Path, say: Callable[[str], None]) -> Path:
     return folder / "images"
 
 
-def _predicted(teacher: DensePredictor, picture: Picture, names: dict[int, str]) -> Label:
+def _guess(teacher: DensePredictor, picture: Picture) -> Guess:
     prediction = teacher.begin(picture)
     size = capped(prediction.scene.size, MOST_LABEL_SIDE)
-    ids = np.empty(size, np.float32)
+    guess = Guess(prediction.scene.raster.name, np.empty(size, np.uint8), np.empty(size, np.float32))
     for window, logits in prediction.parts(size):
-        chance, best = logits.softmax(0).max(0)
-        ids[window] = best.float().where(chance > SURE, np.nan).cpu().numpy()
-    return Label(prediction.scene.raster.name, ids[..., None], names=names)
+        guess.chances[window], guess.ids[window] = (part.cpu().numpy() for part in logits.softmax(0).max(0))
+    return guess
+
+
+def _sure_parts(guesses: Sequence[Guess], names: dict[int, str]) -> list[Label]:
+    least = np.full(len(names), SURE_BACKGROUND)
+    for number in {number for guess in guesses for number in np.unique(guess.ids).tolist()} - {0}:
+        chances = np.concatenate([guess.chances[guess.ids == number] for guess in guesses])
+        least[number] = min(SURE, np.quantile(chances, 1 - LEAST_KEPT))
+    return [
+        Label(name, np.where(chances >= least[ids], ids, np.float32("nan"))[..., None], names=names)
+        for name, ids, chances in guesses
+    ]
 
 
 def _check_found(masks: Sequence[Label], names: dict[int, str], say: Callable[[str], None]) -> None:

@@ -84,11 +84,8 @@ class _Files:
         self.paths = {key: root / Path(path.replace(SPLIT, split)).expanduser() for key, path in given.items()}
         absent = [path for path in self.paths.values() if not path.exists()]
         if absent:
-            hint = (
-                ""
-                if root.exists() and not (root / RECORD).exists()
-                else f" For rendered rooms, run `unidense-pl render --named --out {root}`."
-            )
+            is_own = root.exists() and not (root / RECORD).exists()
+            hint = "" if is_own else f" For rendered rooms, run `unidense-pl render --named --out {root}`."
             raise UserError(f"the set {title} needs {absent[0]}, which is not there.{hint}")
         self.subset = None
         if "subset" in self.paths:
