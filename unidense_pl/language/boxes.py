@@ -26,7 +26,7 @@ MASK_THRESHOLD = 0.3
 
 
 class Found(NamedTuple):
-    """One image's objects, the surest first."""
+    """One image's objects."""
 
     boxes: Tensor  # [objects, 4]
     names: Tensor  # each one's place among the names
@@ -102,16 +102,16 @@ def find_objects(output: Tensor, logits: Tensor) -> Found:
     kept = proposals[ops.batched_nms(boxes[proposals], scores[proposals], names[proposals], SAME_OBJECT)]
     kept = kept[:MOST_OBJECTS]
     agreement = ops.box_iou(boxes[kept], boxes)  # [objects, cells]
-    return Found(boxes[kept], names[kept], *_claims(agreement, chances[names[kept]], names[kept], scores[kept], logits))
-
-
-def _claims(agreement: Tensor, chances: Tensor, names: Tensor, scores: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each object's score and cells. One that loses most cells to others of its name is a stray, and scores less."""
-    strength = agreement * scores[:, None]
     members = agreement > LEAST_AGREEMENT
-    owned = torch.zeros_like(members)
+    claimed = chances[names[kept]] * members * _strongest_of_its_name(agreement * scores[kept, None], names[kept])
+    # A box is a stray if most of the cells that agree with it have another name, or join another object.
+    shares = claimed.sum(1) / (best * members).sum(1).clamp_min(1e-6)
+    return Found(boxes[kept], names[kept], scores[kept] * shares, claimed.unflatten(1, logits.shape[1:]))
+
+
+def _strongest_of_its_name(claims: Tensor, names: Tensor) -> Tensor:
+    """For each object's claim to each cell."""
+    strongest = torch.zeros_like(claims, dtype=torch.bool)
     for name in names.unique():
-        rows = (names == name).nonzero()[:, 0]
-        owned[rows] = members[rows] & (strength[rows] == strength[rows].amax(0))
-    share = (chances * owned).sum(1) / (chances * members).sum(1).clamp_min(1e-6)
-    return scores * share, (chances * owned).unflatten(1, logits.shape[1:])
+        strongest[names == name] = claims[names == name] == claims[names == name].amax(0)
+    return strongest
