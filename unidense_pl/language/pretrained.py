@@ -1,6 +1,6 @@
 """Masks from names with no checkpoint: pretrained SigLIP and DINOv2 as they are."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import torch
@@ -12,7 +12,7 @@ from unidense_pl.checkpoints import digest
 from unidense_pl.hardware import Device, best_precision, chosen_device
 from unidense_pl.labels.rasters.raster import Size
 from unidense_pl.labels.scene import Scene
-from unidense_pl.language.cells import Cells, guide_maps, pooled_cells, read_view
+from unidense_pl.language.cells import Cells, Tokens, guide_maps, pooled_cells, read_view
 from unidense_pl.language.edges import snapped
 from unidense_pl.language.encoders import paired_encoders
 from unidense_pl.language.rivals import SUREST, embedded_rivals, prompts, shares_among
@@ -69,24 +69,22 @@ class PretrainedSegmenter(Segmenter):
         return sharp.clamp_min(SUREST).log()
 
     def _cells(self, image: Tensor) -> Cells:
+        """From the whole image, and from its corners closer and mirrored, since each view makes other mistakes."""
         with best_precision(self.device):
             guide = guide_maps(self.guide, image)
-            views = [read_view(self.encoder, *view)[0] for view in _views(image, guide)]
-            return pooled_cells(self.encoder, views, guide)
+            whole, _ = read_view(self.encoder, _at_side(image, WHOLE_SIDE), guide)
+            corners, _ = read_view(
+                self.encoder, _at_side(_mirrored_corners(image), CORNER_SIDE), _mirrored_corners(guide)
+            )
+            together = Tokens(*(part.flatten(0, 1)[None] for part in corners))
+            return pooled_cells(self.encoder, [whole, together], guide)
 
 
-def _views(image: Tensor, guide: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The whole image, and its four corners closer and mirrored, since each view makes other mistakes."""
-    yield _at_side(image, WHOLE_SIDE), guide
-    for bottom, right in product((False, True), repeat=2):
-        yield _at_side(_corner(image, bottom, right), CORNER_SIDE).flip(3), _corner(guide, bottom, right).flip(3)
-
-
-def _corner(maps: Tensor, bottom: bool, right: bool) -> Tensor:
+def _mirrored_corners(maps: Tensor) -> Tensor:
+    """A batch of four, from one of one."""
     height, width = (round(CORNER * side) for side in maps.shape[-2:])
-    rows = slice(-height, None) if bottom else slice(height)
-    columns = slice(-width, None) if right else slice(width)
-    return maps[..., rows, columns]
+    windows = product((slice(height), slice(-height, None)), (slice(width), slice(-width, None)))
+    return torch.cat([maps[..., rows, columns] for rows, columns in windows]).flip(3)
 
 
 def _shaped(shape: Sequence[float], side: int) -> Size:
