@@ -1,26 +1,14 @@
-"""The command line. Heavy libraries are imported only by the command that needs them."""
+"""The command line: its commands and their arguments. It imports nothing heavy."""
 
 import argparse
-import atexit
-import gc
 import os
-import shlex
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
 
-from unidense_pl.cli import imports
+from unidense_pl.cli import commands, imports
 from unidense_pl.errors import UserError
 
-if TYPE_CHECKING:
-    from unidense_pl.predictor.interface import DensePredictor, Zoom
-    from unidense_pl.predictor.predictor import Predictor
-
-CHECKPOINT_SUFFIX = ".ckpt"
 STAGE_COMMANDS = {
     "fit": "train stage 1 (--config pretrain.yaml), stage 2 (meta.yaml) or UniBoost (uniboost.yaml)",
     "test": "stage 3: adapt to a fold's unseen tasks and score them; or score UniBoost",
@@ -32,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     use_huge_pages()
     try:
         if argv and argv[0] in STAGE_COMMANDS:
-            _heavy("cli.dispatch").run_stage(argv[0], argv[1:])
+            commands.heavy("cli.dispatch").run_stage(argv[0], argv[1:])
         else:
             arguments = _parse(argv)
             imports.import_named(getattr(arguments, "modules", ()))
@@ -52,17 +40,6 @@ def use_huge_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-def _heavy(name: str) -> ModuleType:
-    """Importing torch makes many objects that live to the end. The collector need not keep visiting them."""
-    gc.disable()
-    try:
-        return import_module(f"unidense_pl.{name}")
-    finally:
-        gc.freeze()
-        gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton would end every command with a page about leaked objects
-
-
 def _between(low: int, high: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if not low <= int(text) <= high:
@@ -80,10 +57,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "unidense-pl", description="Learn any pixel-wise task from about ten labelled images."
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
-        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(run=run)
         return subparser.add_argument
 
@@ -129,7 +106,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     side = _between(16, 1024)
     seed = _between(0, 2**32 - 1)
 
-    add = command("suggest", _suggest, "choose the images to label first, or next")
+    add = command("suggest", commands.run_suggest, "choose the images to label first, or next")
     add("images", type=_path, help="a folder of images")
     add("--count", type=_between(1, 1000), default=10, help="how many (default: %(default)s)")
     add("--task", type=_path, help="a file written by adapt, whose support images are labelled already")
@@ -138,7 +115,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     own_code(add)
     hardware(add)
 
-    add = command("adapt", _adapt, "learn a task from a folder of labelled images")
+    add = command("adapt", commands.run_adapt, "learn a task from a folder of labelled images")
     add("support", type=_path, nargs="?", help="a folder that holds images/ and labels/")
     add("--out", type=_path, required=True, metavar="TASK", help="the task file to write")
     add(
@@ -162,23 +139,23 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     hardware(add)
     add("--seed", type=seed, default=0)
 
-    add = task_command("predict", _predict, "apply a task file to images")
+    add = task_command("predict", commands.run_predict, "apply a task file to images")
     add("images", type=_path, help="an image, or a folder of them")
     add("--out", type=_path, required=True, metavar="DIR", help="where the predictions go")
     add("--head", metavar="SET", help="with a UniBoost checkpoint as TASK: its set of values or restoration")
     extras(add)
     scaled(add)
 
-    add = task_command("evaluate", _evaluate, "score a task file on labelled images")
+    add = task_command("evaluate", commands.run_evaluate, "score a task file on labelled images")
     add("labelled", type=_path, nargs="?", help="a folder that holds images/ and labels/")
     add("--out", type=_path, metavar="PAGE", help="the HTML page to write (default: TASK.html)")
     labelled(add, "LABELLED")
     scaled(add)
 
-    add = task_command("export", _export, "turn a task file into an ONNX model")
+    add = task_command("export", commands.run_export, "turn a task file into an ONNX model")
     add("--out", type=_path, required=True, metavar="MODEL.onnx")
 
-    add = command("segment", _segment, "find classes in images by their names alone")
+    add = command("segment", commands.run_segment, "find classes in images by their names alone")
     add("checkpoint", type=_path, nargs="?", help="one from fit --config uniboost.yaml (default: pretrained models)")
     add("images", type=_path, help="an image, or a folder of them")
     add("--classes", required=True, metavar="NAMES", help='as "chair,floor,wall"; their ids count from 1')
@@ -188,14 +165,14 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--backbone", help="the ViT that groups pixels, as a timm name or local-dir:FOLDER (default: DINOv2-S)")
     hardware(add)
 
-    add = command("detect", _detect, "find objects' boxes and masks with a UniBoost checkpoint")
+    add = command("detect", commands.run_detect, "find objects' boxes and masks with a UniBoost checkpoint")
     add("checkpoint", type=_path, help="one from fit --config uniboost.yaml, with a set of objects")
     add("images", type=_path, help="an image, or a folder of them")
     add("--classes", metavar="NAMES", help='as "red chair,bed" (default: those that it was trained to detect)')
     add("--out", type=_path, required=True, metavar="DIR", help="where COCO's JSON and the pictures go")
     hardware(add)
 
-    add = command("describe", _describe, "caption images, answer a question about each, or name its class")
+    add = command("describe", commands.run_describe, "caption images, answer a question about each, or name its class")
     add("checkpoint", type=_path, nargs="?", help="one from fit --config uniboost.yaml; --classes needs none")
     add("images", type=_path, help="an image, or a folder of them")
     add("--question", help='as "what colour is the chair?"')
@@ -203,7 +180,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     encoders(add)
     hardware(add)
 
-    add = command("render", _render, "make synthetic rooms, in Taskonomy's own files and layout")
+    add = command("render", commands.run_render, "make synthetic rooms, in Taskonomy's own files and layout")
     add("--out", type=_path, required=True, metavar="RAW")
     add("--named", action="store_true", help="UniBoost's instead, with names, objects, captions and questions")
     add("--views", type=_between(1, 10**6), default=1000, help="training views (default: %(default)s)")
@@ -211,189 +188,19 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--size", type=side, default=256, help="pixels on a side (default: %(default)s)")
     add("--seed", type=seed, default=0)
 
-    add = command("prepare", _prepare, "turn your own tasks or a Taskonomy download into WebDataset shards")
+    add = command("prepare", commands.run_prepare, "turn your own tasks or a Taskonomy download into WebDataset shards")
     add("source", type=_path, metavar="tasks.yaml|RAW", help="a file of tasks, or the folder of a download or rooms")
     add("--out", type=_path, required=True, metavar="SHARDS")
     add("--size", type=side, default=256, help="pixels on a side (default: %(default)s)")
     add("--shard-views", type=_between(1, 10**4), help="views in a shard (default: 256, or fewer for a small set)")
     add("--workers", type=_between(1, 1024), help="processes (default: one for each core)")
 
-    add = command("report", _report, "put the runs' scores and the paper's figures on one page")
+    add = command("report", commands.run_report, "put the runs' scores and the paper's figures on one page")
     add("runs", type=_path, nargs="?", default=Path("runs"), help="the folder of all runs (default: %(default)s)")
     add("--out", type=_path, metavar="DIR", help="where the page and its tables go (default: RUNS)")
 
     for name, summary in STAGE_COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    if argv and argv[0] in commands.choices:  # only so may options stand between an optional checkpoint and the images
-        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+        subparsers.add_parser(name, help=summary)
+    if argv and argv[0] in subparsers.choices:  # only so may options follow an optional checkpoint
+        return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])
     return parser.parse_args(argv)
-
-
-def _render(arguments: argparse.Namespace) -> None:
-    from unidense_pl.data.rooms.render import render
-
-    make = import_module("unidense_pl.language.rooms").render_named if arguments.named else render
-    count = make(arguments.out, arguments.views, arguments.held_out, arguments.size, arguments.seed)
-    print(f"Rendered {count} synthetic views into {arguments.out}")
-
-
-def _prepare(arguments: argparse.Namespace) -> None:
-    from unidense_pl.data.packing import Packing
-    from unidense_pl.locks import sole_writer
-
-    packing = Packing(arguments.out, arguments.size, arguments.shard_views, arguments.workers)
-    own = arguments.source.is_file() or arguments.source.suffix in (".yaml", ".yml")
-    with sole_writer(arguments.out):
-        print(_heavy("data.own.prepare" if own else "data.taskonomy.prepare").prepare(arguments.source, packing))
-
-
-def _report(arguments: argparse.Namespace) -> None:
-    from unidense_pl.cli.configs import ablation_names
-
-    page = _heavy("reporting.report").write_report(arguments.runs, arguments.out or arguments.runs, ablation_names())
-    print(f"Wrote {page}, with its tables as CSV and LaTeX beside it.")
-
-
-def _suggest(arguments: argparse.Namespace) -> None:
-    """Only the paths go to the standard output, so that a script can take them."""
-    if arguments.checkpoint and not arguments.task:
-        raise UserError("--checkpoint says where a task's weights are, so it needs --task.")
-    suggest = _heavy("predictor.suggestion").suggest
-    task = _load(arguments) if arguments.task else None
-    options = {"backbone": arguments.backbone, "device": arguments.device, "report": partial(print, file=sys.stderr)}
-    print(*suggest(arguments.images, arguments.count, task=task, **options), sep="\n")
-
-
-def _adapt(arguments: argparse.Namespace) -> None:
-    adapt = _heavy("predictor.adapt").adapt
-    from unidense_pl.predictor.taskfile import check_replaceable
-
-    check_replaceable(arguments.out)
-    about_labels = "images", "labels", "kind", "ignore", "empty"
-    about_learning = "checkpoint", "backbone", "flip", "size", "tile", "fast", "effort", "validate", "seed", "device"
-    labelling = {name: getattr(arguments, name) for name in about_labels}
-    options = {name: getattr(arguments, name) for name in (*about_learning, "unlabelled")}
-    options["report"] = partial(print, flush=True)
-    if arguments.classes is not None:
-        predictor = _adapt_to_names(arguments, options)
-    elif arguments.encoders:
-        raise UserError("--encoders says what reads the names, so it needs --classes.")
-    else:
-        predictor = adapt(arguments.support, **labelling, **options)
-    predictor.save(arguments.out)
-    print(f"Wrote {arguments.out}. Next: unidense-pl predict {shlex.quote(str(arguments.out))} IMAGES --out DIR")
-
-
-def _adapt_to_names(arguments: argparse.Namespace, options: dict[str, object]) -> "Predictor":
-    if arguments.kind not in (None, "classes") or arguments.ignore or arguments.empty:
-        raise UserError("--classes makes masks of classes itself. Leave out --kind, --ignore and --empty.")
-    if (arguments.support is None) == (arguments.images is None):
-        raise UserError('give one folder of images, as in: unidense-pl adapt IMAGES --classes "road,car" --out TASK')
-    return _segmenter(arguments, None).adapt(arguments.support or arguments.images, arguments.labels, **options)
-
-
-def _load(arguments: argparse.Namespace) -> "Predictor":
-    load = _heavy("predictor.predictor").load
-    return load(arguments.task, arguments.checkpoint, backbone=arguments.backbone, device=arguments.device)
-
-
-def _predict(arguments: argparse.Namespace) -> None:
-    if arguments.head is None and arguments.task.suffix == CHECKPOINT_SUFFIX:
-        raise UserError(f"{arguments.task} is a checkpoint. Give a task file from adapt, or with UniBoost's a --head.")
-    if arguments.head is None:
-        predictor = _load(arguments)
-    elif arguments.checkpoint or arguments.backbone or arguments.scale:
-        raise UserError(
-            "--head takes all from its UniBoost checkpoint. Leave out --checkpoint, --backbone and --scale."
-        )
-    else:
-        predictor = _heavy("language.regressor").Regressor(arguments.task, arguments.head, arguments.device)
-    from unidense_pl.predictor.scale import parse_zoom
-
-    _write_predictions(predictor, arguments, parse_zoom(arguments.scale))
-
-
-def _segment(arguments: argparse.Namespace) -> None:
-    _check_images(arguments.images)
-    _write_predictions(_segmenter(arguments, arguments.checkpoint), arguments)
-
-
-def _check_images(images: Path) -> None:
-    """A slip should not wait for a download."""
-    if images.suffix == CHECKPOINT_SUFFIX:
-        raise UserError(f"give an image or a folder of them after {images}.")
-    _heavy("labels.listing").list_images(images)
-
-
-def _segmenter(arguments: argparse.Namespace, checkpoint: Path | None) -> Any:
-    options = {name: getattr(arguments, name) for name in ("encoders", "backbone", "device")}
-    segmenter = _heavy("language.api").segmenter(arguments.classes, checkpoint, **options)
-    print(f"Ids: {segmenter.legend()}", flush=True)
-    return segmenter
-
-
-def _detect(arguments: argparse.Namespace) -> None:
-    detection = _heavy("language.detection")
-    device = _heavy("hardware").chosen_device(arguments.device)
-    out = arguments.out
-    count, remarks, failures = detection.detect(arguments.checkpoint, arguments.images, out, arguments.classes, device)
-    for remark in remarks:
-        print(remark)
-    if count:
-        print(f"Wrote the objects of {count} images to {out / detection.OBJECTS}, with pictures beside it.")
-    _report_failures(failures)
-
-
-def _describe(arguments: argparse.Namespace) -> None:
-    if arguments.question is not None and arguments.classes is not None:
-        raise UserError("give --question or --classes, and not both.")
-    if arguments.checkpoint and arguments.encoders:
-        raise UserError("a checkpoint brings its own encoders. Leave out --encoders.")
-    _check_images(arguments.images)
-    from unidense_pl.progress import announce
-
-    failures: list[str] = []
-    describe = _heavy("language.description").describe
-    device = _heavy("hardware").chosen_device(arguments.device)
-    texts = arguments.question, arguments.classes
-    for image, text in describe(arguments.checkpoint, arguments.images, *texts, arguments.encoders, failures, device):
-        announce(f"{image}\t{text}")
-    _report_failures(failures)
-
-
-def _write_predictions(predictor: "DensePredictor", arguments: argparse.Namespace, scale: "Zoom" = None) -> None:
-    from unidense_pl.predictor.folder_prediction import predict_folder
-    from unidense_pl.predictor.output_folder import PREVIEWS, Extras
-    from unidense_pl.predictor.tables import SUMMARY
-
-    out = arguments.out
-    extras = Extras(*(getattr(arguments, name) for name in Extras._fields))
-    count, remarks, failures = predict_folder(predictor, arguments.images, out, extras, scale)
-    for remark in remarks:
-        print(remark)
-    print(f"Wrote {count} predictions to {out}, with pictures in {out / PREVIEWS}")
-    if count:
-        print(f"{out / SUMMARY} measures them, and has the least trustworthy first.")
-    _report_failures(failures)
-
-
-def _report_failures(failures: list[str]) -> None:
-    if failures:
-        raise UserError("\n".join([f"{len(failures)} images have no prediction:", *failures]))
-
-
-def _evaluate(arguments: argparse.Namespace) -> None:
-    page = arguments.out or Path(f"{arguments.task}.html")
-    options = {name: getattr(arguments, name) for name in ("images", "labels", "ignore", "empty", "scale")}
-    print(_load(arguments).evaluate(arguments.labelled, **options, page=page))
-    print(f"The worst and best images are in {page}")
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    predictor = _load(arguments)
-    predictor.export(arguments.out)
-    from unidense_pl.predictor.export import describe_input
-
-    print(f"Wrote {arguments.out}. {describe_input(predictor.bands, predictor.scale)}")
-    if predictor.encoding.kind == "objects":
-        print("Its labels are not ids: 0 is the background, then come each class's cores, and last their rims.")
