@@ -36,6 +36,6 @@ trainer:
   max_epochs: 10
   val_check_interval: 2000
   log_every_n_steps: 11  # or it would be the same set's turn each time
-  gradient_clip_val: 0.5  # which nearly every step reaches, so that no task outweighs the others
+  gradient_clip_val: 0.5  # so that no task outweighs the others
   strategy: ddp
   precision: bf16-mixed

@@ -26,7 +26,7 @@ def loss_of(network: UniBoost, source: LabelledSet, batch: Batch, sight: Sight) 
         return _segmentation(network, source.names, batch, sight) + _boxes(network, batch, sight)
     if isinstance(source, Statements):
         logits = network.verify(sight, batch.owners, words)
-        truth = logits.new_tensor([text.answers == ("true",) for text in batch.texts])
+        truth = logits.new_tensor([text.is_true for text in batch.texts])
         return F.binary_cross_entropy_with_logits(logits, truth)
     if isinstance(source, Segments):
         return _segmentation(network, source.names, batch, sight)

@@ -124,7 +124,7 @@ def _by_name(
 def _statements(network: UniBoost, seen: Seen) -> Rows:
     right: dict[str, list[bool]] = defaultdict(list)
     for batch, ways in seen:
-        truths = [text.answers == ("true",) for text in batch.texts]
+        truths = [text.is_true for text in batch.texts]
         for way, sight in ways.items():
             verdicts = network.verify(sight, batch.owners, [text.words for text in batch.texts]) > 0
             right[way] += [verdict == truth for verdict, truth in zip(verdicts.tolist(), truths, strict=True)]

@@ -29,6 +29,11 @@ class Text(NamedTuple):
     words: str
     answers: tuple[str, ...] = ()
 
+    @property
+    def is_true(self) -> bool:
+        """For a statement."""
+        return self.answers == ("true",)
+
     def credit(self) -> dict[str, float]:
         """VQA's accuracy for each answer: a third for each person who gave it, with each person left out in turn."""
         total = len(self.answers)

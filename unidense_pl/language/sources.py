@@ -109,10 +109,13 @@ class _Files:
 
     def described(self, texts: Mapping[Path, list[Text]]) -> tuple[list[Path], list[list[Text]]]:
         images = sorted(filter(self.wanted, texts))
+        self.check_there(images)
+        return images, [texts[image] for image in images]
+
+    def check_there(self, images: Iterable[Path]) -> None:
         for image in images:
             if not image.is_file():
                 raise UserError(f"{self['labels']} describes {image}, which is not there. List the others as `subset`.")
-        return images, [texts[image] for image in images]
 
 
 def read_set(title: str, source: Source, root: Path, split: str) -> LabelledSet:
@@ -222,9 +225,7 @@ def _statements(files: _Files) -> LabelledSet:
             stem = f"{entry['identifier'].rpartition('-')[0]}-img0"
             texts[images.get(stem, files["images"] / f"{stem}.png")].append(Text(plain(entry["sentence"]), (verdict,)))
     lefts, about = files.described(texts)
-    for right in map(right_of, lefts):
-        if not right.is_file():
-            raise UserError(f"{files['labels']} describes {right}, which is not there. List the others as `subset`.")
+    files.check_there(map(right_of, lefts))
     return Statements(lefts, about)
 
 
