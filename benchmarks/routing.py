@@ -11,7 +11,8 @@ from itertools import product
 
 import torch
 
-from unidense_pl.adaptation.fewshot import Recipe, embed, learn_task
+from unidense_pl.adaptation.fewshot import embed, learn_task
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.checkpoints import Checkpoint
 from unidense_pl.data.batches import read_views
 from unidense_pl.data.datamodule import BenchmarkDataModule

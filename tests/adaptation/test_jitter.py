@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from unidense_pl.adaptation.fewshot import Recipe, learn_task
+from unidense_pl.adaptation.fewshot import learn_task
 from unidense_pl.adaptation.jitter import jittered
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.models.heads import LightHead
 from unidense_pl.models.network import UniDense
 from unidense_pl.models.vit import MoEViTBackbone

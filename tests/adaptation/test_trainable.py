@@ -2,7 +2,8 @@ import pytest
 import torch
 from helpers import changed, snapshot
 
-from unidense_pl.adaptation.fewshot import Recipe, learn_task
+from unidense_pl.adaptation.fewshot import learn_task
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.models.heads import LightHead, VAEDecoderHead
 from unidense_pl.models.network import UniDense
 from unidense_pl.models.unet import MoEUNetBackbone

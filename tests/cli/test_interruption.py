@@ -237,13 +237,13 @@ def test_a_stopped_test_keeps_its_episodes_and_other_versions_and_precisions_get
     command = "test", *tiny, "--checkpoint", trained / "meta/final.ckpt", "--model.compare_without_checkpoint=false"
     calls = []
 
-    def learn_task(*arguments, real=finetune.learn_task, **options):
+    def learn_tasks(*arguments, real=finetune.learn_tasks, **options):
         calls.append(None)
         if len(calls) == 3:
             raise KeyboardInterrupt
         return real(*arguments, **options)
 
-    monkeypatch.setattr(finetune, "learn_task", learn_task)
+    monkeypatch.setattr(finetune, "learn_tasks", learn_tasks)
     with pytest.raises(SystemExit, match="130"):
         cli(*command, "--runs", tmp_path / "stopped")
     cli(*command, "--runs", tmp_path / "stopped")

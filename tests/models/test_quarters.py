@@ -4,7 +4,8 @@ import pytest
 import torch
 from helpers import all_stages, logged, refusal, relative_error, scores
 
-from unidense_pl.adaptation.fewshot import Recipe, learn_task
+from unidense_pl.adaptation.fewshot import learn_task
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.models.heads import VAEDecoderHead
 from unidense_pl.models.network import UniDense
 from unidense_pl.models.quarters import at_corners, random_corners

@@ -11,7 +11,8 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from unidense_pl.adaptation import fewshot
-from unidense_pl.adaptation.fewshot import Recipe, learn_task
+from unidense_pl.adaptation.fewshot import learn_task
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.models import compiler
 from unidense_pl.models.heads import LightHead, VAEDecoderHead

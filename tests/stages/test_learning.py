@@ -6,7 +6,8 @@ import pytest
 import torch
 from helpers import cli, fit, read, save_diffusion
 
-from unidense_pl.adaptation.fewshot import Recipe, learn_task
+from unidense_pl.adaptation.fewshot import learn_task
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.episodes import Request
 from unidense_pl.models.heads import LightHead, VAEDecoderHead

@@ -9,8 +9,9 @@ import pytest
 import torch
 from helpers import changed, cli, fit, read, relative_error, snapshot, weights
 
-from unidense_pl.adaptation.fewshot import Recipe, learn_task
+from unidense_pl.adaptation.fewshot import learn_task
 from unidense_pl.adaptation.loop import precast
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.checkpoints import read_checkpoint, write_checkpoint
 from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.episodes import Request

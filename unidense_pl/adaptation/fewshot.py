@@ -1,68 +1,33 @@
 """From a support set to a model for its task: embed the task, solve the readout, tune.
 
-Stage 2's inner loop, stage 3 and `adapt` all come through `learn_task`.
+Stage 2's inner loop, stage 3 and `adapt` all come through `learn_tasks`.
 """
 
-import math
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched, groupby
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from unidense_pl.adaptation.jitter import jittered
 from unidense_pl.adaptation.loop import bind, precast, tune
+from unidense_pl.adaptation.practice import Portion, Practice, Shots
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.adaptation.ridge import solve_readout
-from unidense_pl.adaptation.trainable import Rest, opened
-from unidense_pl.errors import UserError
+from unidense_pl.adaptation.trainable import opened
 from unidense_pl.models.meta import EMBEDDING, MetaRouters
 from unidense_pl.models.network import Inputs, TaskModel, UniDense
-from unidense_pl.models.quarters import at_corners, random_corners
+from unidense_pl.models.quarters import at_corners
 from unidense_pl.models.readout import Features
 from unidense_pl.moe.router import RouterSet
 from unidense_pl.progress import progress
 from unidense_pl.tasks.task import Task
 
 LEAST_REPLAYED_STEPS = 10  # fewer would not repay the recording
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a task is learned from its support set.
-
-    Args:
-        steps: Adam steps after the ridge start.
-        batch_size: The most support images in a step.
-        router_lr: Rate of the routers.
-        readout_lr: Rate of the task's last convolution.
-        rest_scale: The rest of the network is tuned at this share of `readout_lr`. The VAE never is.
-        rest: What that means: all its weights, its biases, or LoRA on its backbone's linear layers and experts.
-        shift: Each step moves each image by up to this share of its side, at most 0.5.
-        mirror: Each step mirrors half of the images.
-        quarters: Each step decodes and scores one random quarter of each image. For the paper's head.
-    """
-
-    steps: int = 30
-    batch_size: int = 10
-    router_lr: float = 1e-3
-    readout_lr: float = 1e-4
-    rest_scale: float = 0.0
-    rest: Rest = "all"
-    shift: float = 0.0
-    mirror: bool = False
-    quarters: bool = False
-
-    def __post_init__(self) -> None:
-        if self.batch_size < 1 or min(self.steps, self.router_lr, self.readout_lr, self.rest_scale) < 0:
-            raise UserError(f"steps and rates cannot be negative, and a batch needs an image: {self}")
-        if not 0 <= self.shift <= 0.5:
-            raise UserError(f"the recipe's shift is {self.shift}, and must be from 0 to 0.5.")
-
-    def rates(self) -> dict[str, float]:
-        """For each part of a `TaskModel`."""
-        return {"routers": self.router_lr, "readout": self.readout_lr, "network": self.rest_scale * self.readout_lr}
 
 
 @dataclass(frozen=True)
@@ -102,7 +67,6 @@ def embed(meta: MetaRouters | None, task: Task, images: Tensor, labels: Tensor, 
     return torch.cat([meta.encoder(part, task.targets(truth)) for part, truth in parts]).mean(0)
 
 
-@torch.no_grad()
 def learn_task(
     network: UniDense,
     meta: MetaRouters | None,
@@ -115,51 +79,96 @@ def learn_task(
     verbose: bool = False,
     compiled: bool = False,
 ) -> Adapted:
-    """Adapt to the support `images` and `labels`. Neither `network` nor `meta` changes.
+    """`learn_tasks` for one."""
+    (adapted,) = learn_tasks(network, meta, [Shots(task, images, labels, seed)], recipe, micro_batch, verbose, compiled)
+    return adapted
 
-    `micro_batch` bounds the images in one pass; it changes the memory needed and not the result. With `compiled`, the
-    steps run compiled blocks, and on a GPU as a CUDA graph.
+
+@torch.no_grad()
+def learn_tasks(
+    network: UniDense,
+    meta: MetaRouters | None,
+    tasks: Sequence[Shots],
+    recipe: Recipe,
+    micro_batch: int | None = None,
+    verbose: bool = False,
+    compiled: bool = False,
+) -> list[Adapted]:
+    """Adapt to each task by itself. Neither `network` nor `meta` changes.
+
+    `micro_batch` bounds the images in one pass, and as many tasks as that holds take their steps side by side. It
+    changes the memory needed and not the result. With `compiled`, the steps run compiled blocks, and on a GPU as a
+    CUDA graph.
     """
     most = min(recipe.batch_size, micro_batch or recipe.batch_size)
+    adapted = []
+    for shape, alike in groupby(tasks, lambda shots: shots.images.shape):
+        for group in batched(alike, recipe.side_by_side(shape[0], micro_batch)):
+            adapted += _learn_side_by_side(network, meta, group, recipe, most, verbose, compiled)
+    return adapted
+
+
+def _learn_side_by_side(
+    network: UniDense,
+    meta: MetaRouters | None,
+    tasks: Sequence[Shots],
+    recipe: Recipe,
+    most: int,
+    verbose: bool,
+    compiled: bool,
+) -> list[Adapted]:
     if recipe.rest_scale:
-        with seeded_weights(seed):
+        (only,) = tasks
+        with seeded_weights(only.seed):
             network = opened(network, recipe.rest)
-    model = task_model(network, meta, task.channels, seed)
-    model.embedding = embed(meta, task, images, labels, most)
-    quick = model if recipe.rest_scale else model.on(precast(network))
-    inputs = quick.network.encode(images, most)
-    still = not (recipe.shift or recipe.mirror)
-    if still and not recipe.rest_scale and len(images) < recipe.steps * recipe.batch_size:  # each image comes again
-        inputs = quick.network.start(inputs, most)
-
+    quick = network if recipe.rest_scale else precast(network)
     bar = partial(progress, disable=not verbose)
-    solve_readout(model.readout, task, bar(_examples(quick, inputs, labels, most), "solving", len(images)))
+    starts = []
+    practices = []
+    for shots in tasks:
+        task, images, labels, seed = shots
+        model = task_model(network, meta, task.channels, seed)
+        model.embedding = embed(meta, task, images, labels, most)
+        practice = Practice(quick, shots, recipe, most)
+        examples = _examples(model.on(quick), practice.inputs, labels, most)
+        solve_readout(model.readout, task, bar(examples, "solving", len(images)))
+        starts.append(model)
+        practices.append(practice)
 
-    generator = torch.Generator().manual_seed(seed)
+    together = _SideBySide([model.on(quick) for model in starts], [shots.task for shots in tasks])
+    rates = {f"models.{number}.{part}": rate for number in range(len(tasks)) for part, rate in recipe.rates().items()}
+    can_replay = tasks[0].images.is_cuda and network.is_stock and practices[0].has_equal_batches
+    replay = compiled and can_replay and recipe.steps >= LEAST_REPLAYED_STEPS
+    # A step has passes, and a pass has a portion for each task.
+    steps = (list(zip(*portions, strict=True)) for portions in zip(*practices, strict=True))
+    with bar(steps, "tuning", recipe.steps) as shown, quick.compiling(compiled):
+        tuned = tune(together, shown, _SideBySide.loss, recipe.steps, rates, replay)
+    return [Adapted(model, _within(tuned, f"models.{number}.")) for number, model in enumerate(starts)]
 
-    def examples(rows: Tensor) -> list[tuple[Inputs, Tensor]]:
-        if still:
-            return [(inputs.take(part), labels[part]) for part in rows.split(most)]
-        moved, truths = jittered(task, images[rows], labels[rows], recipe.shift, recipe.mirror, generator)
-        return list(zip(map(quick.network.encode, moved.split(most)), truths.split(most), strict=True))
 
-    def parts(rows: Tensor) -> list[tuple[Inputs, Tensor, int]]:
-        pairs = examples(rows.to(images.device, non_blocking=images.is_cuda))
-        if recipe.quarters:
-            corners = random_corners(len(rows), images.device, generator).split(most)
-            pairs = [(shown._replace(corners=own), truth) for (shown, truth), own in zip(pairs, corners, strict=True)]
-        return [(shown, truth, len(rows)) for shown, truth in pairs]
+class _SideBySide(nn.Module):
+    """Tasks on one network. No loss depends on another task's weights, so Adam moves each as it would alone."""
 
-    def loss(twin: TaskModel, part: tuple[Inputs, Tensor, int]) -> Tensor:
-        shown, truth, batch_size = part
-        output, _ = twin(shown)
-        return task.loss(output, at_corners(truth, shown.corners, output.shape[-2:])).sum() / batch_size
+    def __init__(self, models: list[TaskModel], tasks: list[Task]) -> None:
+        super().__init__()
+        for model in models:
+            model.routers = copy.deepcopy(model.routers)  # they may all start from the same meta-routers
+        self.models: Any = nn.ModuleList(models)
+        self.tasks = tasks
 
-    same_sizes = len(images) % math.ceil(len(images) / recipe.batch_size) == 0  # of all batches
-    replay = compiled and images.is_cuda and network.is_stock and same_sizes and recipe.steps >= LEAST_REPLAYED_STEPS
-    batches = bar(_batches(len(images), recipe.batch_size, generator), "tuning", recipe.steps)
-    with batches, quick.network.compiling(compiled):
-        return Adapted(model, tune(quick, map(parts, batches), loss, recipe.steps, recipe.rates(), replay))
+    def loss(self, portions: Sequence[Portion]) -> Tensor:
+        inputs = [portion.inputs for portion in portions]
+        features, _ = self.models[0].network.side_by_side(inputs, [model.conditioned() for model in self.models])
+        losses = []
+        for task, model, own, portion in zip(self.tasks, self.models, features, portions, strict=True):
+            output = model.readout(own)
+            labels = at_corners(portion.labels, portion.inputs.corners, output.shape[-2:])
+            losses.append(task.loss(output, labels).sum() / portion.batch_size)
+        return torch.stack(losses).sum()
+
+
+def _within(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def _examples(model: TaskModel, inputs: Inputs, labels: Tensor, batch_size: int) -> Iterator[tuple[Features, Tensor]]:
@@ -167,9 +176,3 @@ def _examples(model: TaskModel, inputs: Inputs, labels: Tensor, batch_size: int)
         rows = slice(start, start + batch_size)
         features, _ = model.features(inputs.take(rows))
         yield from zip(features.chunk(len(features.fine)), labels[rows].split(1), strict=True)
-
-
-def _batches(count: int, batch_size: int, generator: torch.Generator) -> Iterator[Tensor]:
-    """Endless passes over the support set, each in a new order and in batches of nearly equal size."""
-    while True:
-        yield from torch.randperm(count, generator=generator).tensor_split(-(-count // batch_size))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import count
+from itertools import batched, count
 from typing import Any, Literal
 
 from lightning.pytorch import Trainer
@@ -203,14 +203,15 @@ class BenchmarkDataModule(StreamedData):
 
     def test_dataloader(self) -> DataLoader[Any]:
         trainer, _ = self._context()
-        episodes = trainer.lightning_module.waiting_episodes()  # type: ignore[operator]
+        module: Any = trainer.lightning_module
+        groups = list(batched(module.waiting_episodes(), module.episodes_side_by_side()))
 
         def pieces() -> Iterator[Step]:
-            for episode in episodes:
-                assert episode.query is not None
-                yield [episode._replace(query=None)]
-                for chunk in episode.query.chunks(self.micro_batch):
-                    yield [episode._replace(support=None, query=chunk)]
+            for group in groups:
+                yield [episode._replace(query=None) for episode in group]
+                for episode in group:
+                    for chunk in episode.query.chunks(self.micro_batch):
+                        yield [episode._replace(support=None, query=chunk)]
 
         return self._loader(pieces)
 

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from unidense_pl.hardware import full_precision
 from unidense_pl.models import sharp_head, unet, vit  # noqa: F401 (a checkpoint can name only imported classes)
 from unidense_pl.models.backbone import Backbone
 from unidense_pl.models.convolution import store_channels_last
 from unidense_pl.models.heads import Head
 from unidense_pl.models.part import build_part
 from unidense_pl.models.readout import Features, Readout
-from unidense_pl.moe.router import Router, RouterSet, Usage
+from unidense_pl.moe.router import Router, RouterSet, Usage, side_by_side
 
 
 class Inputs(NamedTuple):
@@ -25,7 +26,7 @@ class Inputs(NamedTuple):
     corners: Tensor | None = None  # if only a quarter of each image is to be decoded
 
     def take(self, rows: slice | Tensor) -> "Inputs":
-        """Whole images, as are those of `joined`."""
+        """Whole images."""
         return Inputs(self.images[rows], self.encoded[rows], [tensor[rows] for tensor in self.started])
 
     @classmethod
@@ -33,7 +34,8 @@ class Inputs(NamedTuple):
         images = torch.cat([part.images for part in parts])
         encoded = torch.cat([part.encoded for part in parts])
         started = [torch.cat(tensors) for tensors in zip(*(part.started for part in parts), strict=True)]
-        return cls(images, encoded, started)
+        corners = [part.corners for part in parts if part.corners is not None]
+        return cls(images, encoded, started, torch.cat(corners) if corners else None)
 
 
 class UniDense(nn.Module):
@@ -57,6 +59,13 @@ class UniDense(nn.Module):
         if inputs.corners is not None:
             return self.head.quarters(maps, inputs.images, inputs.corners), usage
         return self.head(maps, inputs.images), usage
+
+    def side_by_side(
+        self, inputs: Sequence[Inputs], routers: Sequence[Sequence[Router]]
+    ) -> tuple[list[Features], list[Usage]]:
+        """Equally many images for each of several tasks, in one pass, which reads each weight once for all of them."""
+        features, usage = self(Inputs.joined(inputs), side_by_side(routers))
+        return features.chunk(len(inputs)), usage
 
     def recompute_activations(self, enabled: bool) -> None:
         self.backbone.recompute = self.head.recompute = enabled
@@ -119,14 +128,15 @@ class TaskModel(nn.Module):
         return TaskModel(network, self.routers, self.readout, self.projections, self.embedding)
 
     def features(self, inputs: Inputs) -> tuple[Features, list[Usage]]:
-        return self.network(inputs, self._routers(inputs))
+        return self.network(inputs, self.conditioned())
 
     def maps(self, inputs: Inputs) -> list[Tensor]:
         """The backbone's own, before the head."""
-        return self.network.backbone(inputs.encoded, self._routers(inputs), inputs.started)[0]
+        return self.network.backbone(inputs.encoded, self.conditioned(), inputs.started)[0]
 
-    def _routers(self, inputs: Inputs) -> Sequence[Router]:
-        with torch.autocast(inputs.images.device.type, enabled=False):
+    def conditioned(self) -> Sequence[Router]:
+        """Its routers, with the embedding's shifts."""
+        with full_precision(self.readout.fine.weight.device):
             shifts = [projection(self.embedding) for projection in self.projections or ()]
         return self.routers(shifts)
 

@@ -18,6 +18,8 @@ class Features(NamedTuple):
 
     def chunk(self, count: int) -> list["Features"]:
         """Equal runs of the images."""
+        if count == 1:  # a chunk's backward pass would copy the gradient
+            return [self]
         coarse = [None] * count if self.coarse is None else self.coarse.chunk(count)
         return list(map(Features, self.fine.chunk(count), coarse))
 

@@ -20,7 +20,7 @@ NOISE_OFFSET = -5.0
 class Router(NamedTuple):
     """The tensors that route one layer for one task.
 
-    With a first axis of tasks on `weight` and `noise`, each takes an equal run of the tokens. Usage then has it too.
+    With a first axis of tasks on its tensors, each task takes an equal run of the tokens. Usage then has it too.
     """
 
     weight: Tensor  # [D, E]
@@ -58,10 +58,10 @@ class Gate:
     def __call__(self, tokens: Tensor, router: Router) -> Choice:
         with torch.autocast(tokens.device.type, enabled=False):  # bf16 changes which experts win
             tokens = tokens.to(router.weight.dtype)
-            if router.shift is not None:
-                tokens = tokens + router.shift
             task_axis = router.weight.shape[:-2]  # empty for one task's router
             tokens = tokens.unflatten(0, (*task_axis, -1))
+            if router.shift is not None:
+                tokens = tokens + router.shift.unsqueeze(-2)
             logits = tokens @ router.weight
             if router.noise is not None:
                 logits = logits + torch.randn_like(logits) * F.softplus(tokens @ router.noise + NOISE_OFFSET)

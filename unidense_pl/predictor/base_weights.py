@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from unidense_pl.adaptation.fewshot import Recipe
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.checkpoints import Checkpoint, digest
 from unidense_pl.errors import UserError
 from unidense_pl.models.heads import BareHead, VAEDecoderHead

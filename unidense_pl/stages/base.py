@@ -9,7 +9,9 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from unidense_pl.adaptation.loop import precast
+from unidense_pl.adaptation.practice import Shots
 from unidense_pl.checkpoints import Checkpoint
+from unidense_pl.data.batches import Views
 from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.data.episodes import Episode
 from unidense_pl.errors import UserError
@@ -77,6 +79,11 @@ class Stage(RankedModule):
     def task_of(self, episode: Episode[Any]) -> BenchmarkTask:
         assert self.benchmark is not None
         return self.benchmark.task(episode.task).only(episode.class_name)
+
+    def shots_of(self, episode: Episode[Views]) -> Shots:
+        assert episode.support is not None
+        task = self.task_of(episode)
+        return Shots(task.kind, episode.support.images(), episode.support.labels(task), episode.number)
 
     def frozen(self) -> UniDense:
         """The network in the precision of the step, cast once for all episodes, if the stage never changes it."""

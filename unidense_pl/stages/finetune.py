@@ -1,17 +1,20 @@
 """Stage 3: adapt to each of a fold's unseen tasks, and score it."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
 
-from unidense_pl.adaptation.fewshot import Recipe, learn_task
+from unidense_pl.adaptation.fewshot import learn_tasks
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.data.batches import Views
 from unidense_pl.data.episodes import Episode, Request
 from unidense_pl.models.heads import LightHead
 from unidense_pl.models.meta import MetaRouters
-from unidense_pl.models.network import UniDense
+from unidense_pl.models.network import TaskModel, UniDense
 from unidense_pl.models.sharp_head import SharpHead
 from unidense_pl.moe.router import Usage
 from unidense_pl.reporting.figures import examples
@@ -19,7 +22,7 @@ from unidense_pl.reporting.scores import CONSTANT, NO_CHECKPOINT, UNIDENSE, summ
 from unidense_pl.stages.base import Stage
 from unidense_pl.stages.episode_scores import EpisodeScores
 from unidense_pl.stages.finished_episodes import FinishedEpisode
-from unidense_pl.tasks.task import Classes
+from unidense_pl.tasks.task import Classes, Task
 
 Method = Callable[[Tensor], tuple[Tensor, list[Usage]]]  # from images to decoded predictions
 
@@ -65,8 +68,7 @@ class RouterFinetuneModule(Stage):
         self.episode_folder: Path | None = None  # where finished episodes are kept, if anywhere
         self._waiting: dict[int, Episode[Request]] = {}  # this rank's unfinished ones, by their place among all
         self._rows: dict[int, list[dict[str, Any]]] = {}
-        self._scores: EpisodeScores | None = None
-        self._methods: dict[str, Method] = {}
+        self._learned: deque[tuple[dict[str, Method], EpisodeScores]] = deque()  # those that await their queries
 
     @classmethod
     def starts_from(cls, arguments: Mapping[str, Any]) -> str:
@@ -78,6 +80,7 @@ class RouterFinetuneModule(Stage):
         episodes = list(enumerate(self.data.test_episodes()))
         self._waiting = dict(episodes[self.global_rank :: self.trainer.world_size])
         self._rows = {}
+        self._learned.clear()
         for place in list(self._waiting):
             if self.episode_folder and (finished := FinishedEpisode.read(self.episode_folder / f"{place}.npz")):
                 self._finish(place, finished)
@@ -85,15 +88,17 @@ class RouterFinetuneModule(Stage):
     def waiting_episodes(self) -> list[Episode[Request]]:
         return list(self._waiting.values())
 
+    def episodes_side_by_side(self) -> int:
+        return self.recipe.side_by_side(self.data.shots, self.data.micro_batch)
+
     def test_step(self, batch: list[Episode[Views]]) -> None:
+        if supports := [episode for episode in batch if episode.support is not None]:
+            self._learn(supports)
         for episode in batch:
-            if episode.support is not None:
-                self._learn(episode, episode.support)
             if episode.query is not None:
                 self._score(episode, episode.query)
 
     def on_test_epoch_end(self) -> None:
-        self._methods = {}
         everyone = {place: rows for rank in self.gather(self._rows) for place, rows in rank.items()}
         self.results = [row for place in sorted(everyone) for row in everyone[place]]
         for row in summarise(self.results):
@@ -101,35 +106,26 @@ class RouterFinetuneModule(Stage):
         self.keep_frequencies(self.means())
         self.shown = self.gather_examples()
 
-    def _learn(self, episode: Episode[Views], support: Views) -> None:
-        task = self.task_of(episode)
-        images = support.images()
-        labels = support.labels(task)
+    def _learn(self, episodes: list[Episode[Views]]) -> None:
+        tasks = [self.shots_of(episode) for episode in episodes]
 
-        def adapted(network: UniDense, meta: MetaRouters | None) -> Method:
-            problem = network, meta, task.kind, images, labels
-            seed = episode.number
-            model = learn_task(*problem, self.recipe, seed, self.data.micro_batch, compiled=self.compiles).model()
+        def adapted(network: UniDense, meta: MetaRouters | None) -> list[Method]:
+            learned = learn_tasks(network, meta, tasks, self.recipe, self.data.micro_batch, compiled=self.compiles)
+            return [partial(_predict, own.model(), shots.task) for own, shots in zip(learned, tasks, strict=True)]
 
-            def predict(queries: Tensor) -> tuple[Tensor, list[Usage]]:
-                output, usage = model(model.network.encode(queries))
-                return task.kind.decode(output), usage
-
-            return predict
-
-        self._methods = {}  # frees the last episode's tuned weights first
-        self._methods[UNIDENSE] = adapted(self.network if self.recipe.rest_scale else self.frozen(), self.meta)
+        methods = {UNIDENSE: adapted(self.network if self.recipe.rest_scale else self.frozen(), self.meta)}
         if self.untrained is not None:
-            self._methods[NO_CHECKPOINT] = adapted(self.untrained, None)
-        constant = task.kind.constant(labels)
-        self._methods[CONSTANT] = lambda queries: (constant.expand(len(queries), -1, *queries.shape[-2:]), [])
-        self._scores = EpisodeScores(task, episode, support.keys, list(self._methods), self.device)
+            methods[NO_CHECKPOINT] = adapted(self.untrained, None)
+        methods[CONSTANT] = [partial(_repeat, shots.task.constant(shots.labels)) for shots in tasks]
+        for number, episode in enumerate(episodes):
+            assert episode.support is not None
+            scores = EpisodeScores(self.task_of(episode), episode, episode.support.keys, list(methods), self.device)
+            self._learned.append(({name: each[number] for name, each in methods.items()}, scores))
 
     def _score(self, episode: Episode[Views], query: Views) -> None:
-        scores = self._scores
-        assert scores is not None
+        methods, scores = self._learned[0]
         images = query.images()
-        outputs = {method: predict(images) for method, predict in self._methods.items()}
+        outputs = {method: predict(images) for method, predict in methods.items()}
         predictions = {method: prediction for method, (prediction, _) in outputs.items()}
         if episode.number == 0 and not scores.queries:
             task = scores.task
@@ -140,6 +136,7 @@ class RouterFinetuneModule(Stage):
         place, request = next(iter(self._waiting.items()))
         assert request.query is not None
         if scores.queries == len(request.query.rows):
+            self._learned.popleft()
             finished = scores.finished()
             if self.episode_folder:
                 finished.save(self.episode_folder / f"{place}.npz")
@@ -151,6 +148,15 @@ class RouterFinetuneModule(Stage):
         self.tally(f"experts/{title}", finished.experts, finished.queries)
         if finished.examples:
             self.examples[title] = finished.examples
+
+
+def _predict(model: TaskModel, task: Task, images: Tensor) -> tuple[Tensor, list[Usage]]:
+    output, usage = model(model.network.encode(images))
+    return task.decode(output), usage
+
+
+def _repeat(constant: Tensor, images: Tensor) -> tuple[Tensor, list[Usage]]:
+    return constant.expand(len(images), -1, *images.shape[-2:]), []
 
 
 def _before_training(network: UniDense) -> UniDense:

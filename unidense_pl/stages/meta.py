@@ -1,13 +1,16 @@
 """Stage 2: meta-learning the routers and the task encoder by first-order MAML."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from unidense_pl.adaptation.fewshot import Recipe, embed, learn_task
+from unidense_pl.adaptation.fewshot import Adapted, embed, learn_tasks
 from unidense_pl.adaptation.loop import bind
+from unidense_pl.adaptation.practice import Shots
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.data.batches import Views
 from unidense_pl.data.episodes import Episode
 from unidense_pl.errors import UserError
@@ -51,34 +54,35 @@ class MetaRouterModule(TrainingStage):
         self.network.requires_grad_(False).recompute_activations(recompute)
         self.meta = stage1.mean_routers(self.network, conditioned)
 
-    def forward(self, episode: Episode[Views]) -> tuple[Tensor, list[Usage]]:
-        """The output for the queries, after adapting to the support, with the first-order path back to `meta`."""
-        assert episode.support is not None and episode.query is not None
-        task = self.task_of(episode)
-        images = episode.support.images()
-        labels = episode.support.labels(task)
-        problem = self.frozen(), self.meta, task.kind, images, labels
-        adapted = learn_task(*problem, self.recipe, episode.number, self.data.micro_batch, compiled=self.compiles)
-        torch.clear_autocast_cache()  # casts made without gradients must not serve the query
+    def forward(self, episodes: list[Episode[Views]]) -> Iterator[tuple[Tensor, list[Usage]]]:
+        """Each one's output for its queries, after adapting to its support, with the first-order path to `meta`."""
+        tasks = [self.shots_of(episode) for episode in episodes]
+        learned = learn_tasks(
+            self.frozen(), self.meta, tasks, self.recipe, self.data.micro_batch, compiled=self.compiles
+        )
+        for episode, shots, adapted in zip(episodes, tasks, learned, strict=True):
+            assert episode.query is not None
+            torch.clear_autocast_cache()  # casts made without gradients, or for an earlier query, must not serve this
+            yield self._answer(episode.query, shots, adapted)
 
+    def _answer(self, query: Views, shots: Shots, adapted: Adapted) -> tuple[Tensor, list[Usage]]:
         # Each router has its tuned value, while its gradient lands on the meta-router.
         routers = {
             name: start + (adapted.tuned.get(name, start) - start).detach()
             for name, start in self.meta.routers.named_parameters("routers")
         }
         conditioning: dict[str, Tensor] = dict(self.meta.projections.named_parameters("projections"))
-        embedding = embed(self.meta, task.kind, images, labels, self.recipe.batch_size)
+        embedding = embed(self.meta, shots.task, shots.images, shots.labels, self.recipe.batch_size)
         if embedding is not None:
             conditioning["embedding"] = embedding
         model = bind(adapted.start, adapted.tuned | routers | conditioning)
-        return model(model.network.encode(episode.query.images()))
+        return model(model.network.encode(query.images()))
 
     def training_step(self, batch: list[Episode[Views]]) -> None:
         total = torch.zeros((), device=self.device)
-        for episode in batch:
+        for episode, (output, _) in zip(batch, self(batch), strict=True):
             assert episode.query is not None
             task = self.task_of(episode)
-            output, _ = self(episode)
             loss = task.kind.loss(output, episode.query.labels(task))
             share = loss.mean() / self.data.episodes_per_update
             self.accumulate(share, last=episode is batch[-1])
@@ -86,11 +90,10 @@ class MetaRouterModule(TrainingStage):
         self.finish_step(self.total(total))
 
     def validation_step(self, batch: list[Episode[Views]]) -> None:
-        for episode in batch:
+        for episode, (output, usage) in zip(batch, self(batch), strict=True):
             assert episode.query is not None
             task = self.task_of(episode)
             labels = episode.query.labels(task)
-            output, usage = self(episode)
             self.tally(f"loss/{episode.task}", task.kind.loss(output, labels).mean(), 1)
             self.tally_usage(episode.task, usage, len(labels))
             if episode.title not in self.examples:

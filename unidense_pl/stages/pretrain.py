@@ -18,7 +18,7 @@ from unidense_pl.models.quarters import at_corners, random_corners
 from unidense_pl.models.sharp_head import SharpHead
 from unidense_pl.moe.experts import GroupedLinear
 from unidense_pl.moe.information import RunningInformation
-from unidense_pl.moe.router import RouterSet, Usage, side_by_side
+from unidense_pl.moe.router import RouterSet, Usage
 from unidense_pl.progress import progress
 from unidense_pl.stages.base import TrainingStage
 from unidense_pl.stages.distillation import distil, step_count
@@ -206,20 +206,18 @@ class MultiTaskPretrainModule(TrainingStage):
     def _side_by_side(
         self, tasks: Sequence[BenchmarkTask], inputs: dict[int, Inputs], labels: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Each task's loss and use of experts, from one pass, which reads each weight once for all of them."""
+        """Each task's loss and use of experts, from one pass."""
         started = []
         for number, sharing in groupby(tasks, lambda task: task.image_set):
             # Tasks on the same images also share the layers before the first router.
             started += [self.network.start(inputs[number])] * len(list(sharing))
-        routers = side_by_side([self.routers[task_key(task.name)]() for task in tasks])
-        joined = Inputs.joined(started)
-        corners = random_corners(len(joined.images), self.device) if self.quarters else None
-        features, usage = self.network(joined._replace(corners=corners), routers)
-        task_corners = [None] * len(tasks) if corners is None else corners.chunk(len(tasks))
+        if self.quarters:
+            started = [own._replace(corners=random_corners(len(own.images), self.device)) for own in started]
+        features, usage = self.network.side_by_side(started, [self.routers[task_key(task.name)]() for task in tasks])
         losses = []
-        for task, own, truth, place in zip(tasks, features.chunk(len(tasks)), labels, task_corners, strict=True):
+        for task, shown, own, truth in zip(tasks, started, features, labels, strict=True):
             output = self.readouts[task_key(task.name)](own)
-            losses.append(task.kind.loss(output, at_corners(truth, place, output.shape[-2:])).mean())
+            losses.append(task.kind.loss(output, at_corners(truth, shown.corners, output.shape[-2:])).mean())
         return torch.stack(losses), self.information.flatten(usage)
 
     @staticmethod
