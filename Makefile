@@ -58,7 +58,7 @@ uniboost: $(INSTALLED)
 	$(BIN)/unidense-pl test $(ALONE)
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/speed
+	$(BIN)/python benchmarks/speed $(OPTIONS)
 
 gpu-check: $(INSTALLED)
 	$(BIN)/python benchmarks/speed/gpu_check.py

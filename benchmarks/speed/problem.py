@@ -8,7 +8,7 @@ import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch import nn
 
-from unidense_pl.adaptation.fewshot import Recipe
+from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.data.batches import Views
 from unidense_pl.data.rooms.labels import view_files
 from unidense_pl.data.rooms.raycast import photograph

@@ -1,8 +1,10 @@
 """The package's own paths, as its commands take them, behind the baseline's methods."""
 
 import logging
+import tempfile
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,6 +54,7 @@ class Product(nn.Module):
         self.compiled = compiled and sizes.compiled
         self.sizes = sizes
         self.device = device
+        self.on_gpu = device.type == "cuda"
         self.predictors = {}
         head = LightHead if light else VAEDecoderHead
         options = {"warmup": 0, "router_noise": False, "compile": self.compiled, "quarters": quarters}
@@ -83,11 +86,22 @@ class Product(nn.Module):
             return learn_task(self.stage1.frozen(), self.meta, *problem, recipe, compiled=self.compiled).model()
 
     def adapt_as_in_test(self, support: Views) -> None:
-        """It also tunes the rest of the network."""
+        """It also tunes the rest of the network. On a CPU, that leaves memory for only two images in a pass."""
         self.stage1.teardown("test")
         recipe = replace(self.recipe, rest_scale=0.01)
+        problem = TASK.kind, support.images(), support.labels(TASK)
         with best_precision(self.device):
-            learn_task(self.stage1.network, self.meta, TASK.kind, support.images(), support.labels(TASK), recipe)
+            learn_task(self.stage1.network, self.meta, *problem, recipe, micro_batch=None if self.on_gpu else 2)
+
+    @contextmanager
+    def as_opened_from_a_file(self) -> Iterator[None]:
+        """On a CPU a checkpoint's weights stay mapped, and so take no memory beside their tuned copies."""
+        network = self.stage1.network
+        with tempfile.NamedTemporaryFile() as file:
+            if not self.on_gpu:
+                torch.save(network.state_dict(), file.name)
+                network.load_state_dict(torch.load(file.name, mmap=True), assign=True)
+            yield
 
     def pass_without_step(self, views: Views) -> None:
         """Stage 1 up to its first gradients, which needs no memory for an optimizer."""
@@ -99,7 +113,7 @@ class Product(nn.Module):
         with suppress(FirstGradients):
             self.steps(views, Clock(self.device, 0))
 
-    def episodes(self, support: Views, query: Views, clock: Clock) -> list[float]:
+    def episodes(self, support: Views, query: Views, clock: Clock, count: int = 1) -> list[float]:
         self.predictors.clear()
         self.stage1.teardown("test")
         stage1 = self.stage1
@@ -113,7 +127,7 @@ class Product(nn.Module):
         stage2 = FromMemory("", recipe=self.recipe, compile=self.compiled)
         stage2.take_tasks(TASKONOMY)
         stage2.meta = self.meta
-        reports = self.fit(stage2, [Episode(TASK.name, None, 0, support, query)], clock)
+        reports = self.fit(stage2, [Episode(TASK.name, None, 0, support, query)] * count, clock)
         for parameter in trained:
             parameter.requires_grad_()
         return [report["loss"] for report in reports]
@@ -124,7 +138,8 @@ class Product(nn.Module):
 
     def fit(self, module: LightningModule, batch: list, clock: Clock) -> list[dict[str, float]]:
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-        data = BenchmarkDataModule(batch_size=self.sizes.batch, episodes_per_update=1)
+        micro_batch = max(16, len(batch) * self.sizes.shots)
+        data = BenchmarkDataModule(batch_size=self.sizes.batch, micro_batch=micro_batch, episodes_per_update=len(batch))
         reports = []
         data.train_dataloader = lambda: (batch for _ in range(clock.runs))
         timing = LambdaCallback(

@@ -14,7 +14,8 @@ from problem import SMALL, Sizes, rooms
 from product import Product
 
 from unidense_pl.cli.main import use_huge_pages
-from unidense_pl.hardware import best_device
+from unidense_pl.data.batches import Views
+from unidense_pl.hardware import best_device, best_precision
 
 VARIANTS = {
     "baseline": partial(Baseline, tuned=False),
@@ -27,9 +28,11 @@ VARIANTS = {
 STEP = "stage 1 step"
 EPISODE = "stage 2 episode"
 TEST_RECIPE = "test.yaml's adaptation"
+PAIR = "two episodes side by side"
+ENCODING = "encoding in a stage 1 step"
 HALVES = EPISODE, STEP  # they share no compiled block. Prediction and adaptation go with the episode
 COMPILED = "paper's head", "quarters", "light head"
-DETAILS = {"paper's head": ["kernels"], "light head": ["kernels"], "uncompiled": [TEST_RECIPE, "flops"]}
+DETAILS = {"paper's head": ["kernels"], "light head": ["kernels"], "uncompiled": [PAIR, ENCODING, TEST_RECIPE, "flops"]}
 PREDICTIONS = 6  # after one to warm up
 
 
@@ -39,7 +42,7 @@ def variants_for(sizes: Sizes) -> list[str]:
 
 
 def measure(
-    variant: str, source: str, sizes: Sizes, detailed: bool = False, halves: Sequence[str] = HALVES
+    variant: str, source: str, sizes: Sizes, detailed: bool = False, works: Sequence[str] = HALVES
 ) -> dict[str, dict]:
     """For each work: its seconds, its memory, and numbers that any implementation of the same maths gives.
 
@@ -50,9 +53,12 @@ def measure(
         parameter.data = parameter.data.clone()
     details = DETAILS.get(variant, ()) if detailed else ()
     figures = {}
-    if EPISODE in halves:
+    if EPISODE in works:
         figures |= _few_shot_works(subject, details)
-    if STEP in halves:
+    for work, timed in {PAIR: _pair, ENCODING: _encoding, TEST_RECIPE: _test_recipe}.items():
+        if work in (*works, *details):
+            figures[work] = timed(subject)
+    if STEP in works:
         figures[STEP] = _stage_1_step(subject, details)
     return figures
 
@@ -61,8 +67,7 @@ def _few_shot_works(subject: Baseline | Product, details: Sequence[str]) -> dict
     sizes = subject.sizes
     device = subject.device
     image = rooms(1, sizes.side, device)
-    support = rooms(sizes.shots, sizes.side, device, first=100)
-    query = rooms(sizes.queries, sizes.side, device, first=200)
+    support, query = _episode(subject)
     figures = {}
 
     for _ in (clock := Clock(device, PREDICTIONS)):
@@ -75,13 +80,38 @@ def _few_shot_works(subject: Baseline | Product, details: Sequence[str]) -> dict
         for _ in Watch(device, recorded := profiler(device)):
             subject.adapt(support)
         figures["adaptation"]["kernels"] = heaviest(recorded)
-    if TEST_RECIPE in details:
-        for _ in (clock := Clock(device, 1)):
-            subject.adapt_as_in_test(support)
-        figures[TEST_RECIPE] = clock.figures()
     losses = subject.episodes(support, query, clock := Clock(device, sizes.adaptations))
     figures[EPISODE] = clock.figures() | {"result": losses}
     return figures
+
+
+def _episode(subject: Baseline | Product) -> tuple[Views, Views]:
+    sizes = subject.sizes
+    support = rooms(sizes.shots, sizes.side, subject.device, first=100)
+    query = rooms(sizes.queries, sizes.side, subject.device, first=200)
+    return support, query
+
+
+def _pair(subject: Product) -> dict:
+    subject.episodes(*_episode(subject), clock := Clock(subject.device, 1), count=2)
+    return clock.figures()
+
+
+def _encoding(subject: Product) -> dict:
+    """The most that cached latents could save."""
+    images = rooms(subject.sizes.batch, subject.sizes.side, subject.device).images()
+    for _ in (clock := Clock(subject.device, subject.sizes.updates)):
+        with best_precision(subject.device):
+            subject.stage1.network.encode(images)
+    return clock.figures()
+
+
+def _test_recipe(subject: Product) -> dict:
+    support, _ = _episode(subject)
+    with subject.as_opened_from_a_file():
+        for _ in (clock := Clock(subject.device, 1)):
+            subject.adapt_as_in_test(support)
+    return clock.figures()
 
 
 def _stage_1_step(subject: Baseline | Product, details: Sequence[str]) -> dict:
@@ -114,8 +144,8 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def measure_apart(variant: str, source: str, sizes: Sizes) -> dict[str, dict]:
+def measure_apart(variant: str, source: str, sizes: Sizes, works: Sequence[str]) -> dict[str, dict]:
     if variant != "baseline":  # as the command line does; the baseline comes first
         use_huge_pages()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, variant, source, sizes).result()
+        return pool.submit(measure, variant, source, sizes, False, works).result()

@@ -11,7 +11,8 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from unidense_pl.adaptation import fewshot
-from unidense_pl.adaptation.fewshot import learn_task
+from unidense_pl.adaptation.fewshot import learn_task, learn_tasks
+from unidense_pl.adaptation.practice import Shots
 from unidense_pl.adaptation.recipe import Recipe
 from unidense_pl.data.datamodule import BenchmarkDataModule
 from unidense_pl.models import compiler
@@ -217,6 +218,19 @@ def test_replayed_steps_give_what_plain_ones_do(stage1, task, options, recompute
         adapted = learn_task(network, None, *given, recipe, micro_batch=2, compiled=True)
         moves.append(adapted.tuned["readout.fine.weight"] - adapted.start.readout.fine.weight)
     assert relative_error(*moves) < 0.05
+
+
+@pytest.mark.cuda
+def test_replayed_steps_side_by_side_give_what_plain_ones_do_alone(stage1, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr("unidense_pl.models.part.run_compiled", lambda block, *inputs: block(*inputs))
+    network = stage1.network.cuda().eval()
+    tasks = [Shots(*problem(task, 3, "cuda")) for task in TASKS]
+    recipe = Recipe(10, router_lr=0, readout_lr=1e-3)
+    together = learn_tasks(network, None, tasks, recipe, micro_batch=9, compiled=True)
+    for pair in zip(together, learn_tasks(network, None, tasks, recipe), strict=True):
+        moves = [each.tuned["readout.fine.weight"] - each.start.readout.fine.weight for each in pair]
+        assert relative_error(*moves) < 0.05
 
 
 @pytest.mark.cuda
