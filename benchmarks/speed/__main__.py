@@ -23,7 +23,7 @@ import torch
 from comparison import Results, agrees, describe, ratios
 from layers import layer_ratios
 from problem import CHECK, PAPER, SMALL, Sizes, save_diffusion
-from works import ENCODING, HALVES, PAIR, TEST_RECIPE, VARIANTS, measure, measure_apart, variants_for
+from works import ENCODING, HALVES, PAIR, TEST_RECIPE, VARIANTS, apart, measure, measure_apart, variants_for
 
 from unidense_pl.hardware import best_device, has_bf16
 
@@ -62,7 +62,7 @@ def start_up(*arguments: str) -> float:
 
 def rows(results: Results) -> Iterator[tuple[str, float]]:
     yield from ratios(results)
-    for work, ratio in layer_ratios(best_device()):
+    for work, ratio in apart(layer_ratios, best_device()):
         yield f"{work}: time over dense", ratio
     for word in ("--help", "adpat"):
         yield f"unidense-pl {word}: time over one second", start_up(word)

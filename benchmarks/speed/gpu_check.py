@@ -155,7 +155,7 @@ class Check:
 
     def small_benchmarks(self) -> None:
         self.findings.peak_flops = peak_flops(best_device())
-        self.findings.layers = [] if self.sizes.narrow else list(layer_ratios(best_device()))
+        self.findings.layers = [] if self.sizes.narrow else layer_ratios(best_device())
 
 
 def main() -> None:

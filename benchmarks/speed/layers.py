@@ -1,7 +1,5 @@
 """MoE layers against diffusers' dense ones of equal FLOPs: forward and backward, with experts frozen."""
 
-from collections.abc import Iterator
-
 import torch
 from clock import Clock
 from diffusers.models.attention import BasicTransformerBlock
@@ -17,7 +15,8 @@ IMAGES = 10
 REPEATS = 9
 
 
-def layer_ratios(device: torch.device) -> Iterator[tuple[str, float]]:
+def layer_ratios(device: torch.device) -> list[tuple[str, float]]:
+    ratios = []
     for width, tokens in TOKENS.items():
         dense = BasicTransformerBlock(width, 8, width // 8).to(device)
         with best_precision(device):
@@ -35,4 +34,6 @@ def layer_ratios(device: torch.device) -> Iterator[tuple[str, float]]:
                         output = layer(x, router)[0] if routed else plain(x)
                     torch.autograd.grad(output, [x, router.weight][: 1 + routed], output.detach())
                     clock.stop()
-            yield f"MoE {name} at width {width}", clocks[1].figures()["seconds"] / clocks[0].figures()["seconds"]
+            dense_seconds, moe_seconds = (clock.figures()["seconds"] for clock in clocks)
+            ratios.append((f"MoE {name} at width {width}", moe_seconds / dense_seconds))
+    return ratios

@@ -2,7 +2,7 @@
 
 import gc
 import multiprocessing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -147,5 +147,10 @@ def release_memory() -> None:
 def measure_apart(variant: str, source: str, sizes: Sizes, works: Sequence[str]) -> dict[str, dict]:
     if variant != "baseline":  # as the command line does; the baseline comes first
         use_huge_pages()
+    return apart(measure, variant, source, sizes, False, works)
+
+
+def apart[Result](work: Callable[..., Result], *arguments: object) -> Result:
+    """In a new process, which has huge pages if `use_huge_pages` has been called."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, variant, source, sizes, False, works).result()
+        return pool.submit(work, *arguments).result()
