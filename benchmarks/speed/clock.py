@@ -38,7 +38,7 @@ class Clock:
     def figures(self) -> dict[str, float]:
         resident = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
         peak = torch.cuda.max_memory_allocated() if self.on_gpu else resident
-        return {"seconds": median(self.times[1:]), "first": self.times[0], "gib": peak / 2**30}
+        return {"seconds": median(self.times[1:] or self.times), "first": self.times[0], "gib": peak / 2**30}
 
     def _now(self) -> float:
         if self.on_gpu:

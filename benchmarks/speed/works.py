@@ -92,8 +92,13 @@ def _episode(subject: Baseline | Product) -> tuple[Views, Views]:
     return support, query
 
 
+def _once(subject: Product) -> Clock:
+    """A CPU takes minutes for these, and does without a warm-up."""
+    return Clock(subject.device, repeats=1 if subject.on_gpu else 0)
+
+
 def _pair(subject: Product) -> dict:
-    subject.episodes(*_episode(subject), clock := Clock(subject.device, 1), count=2)
+    subject.episodes(*_episode(subject), clock := _once(subject), count=2)
     return clock.figures()
 
 
@@ -109,7 +114,7 @@ def _encoding(subject: Product) -> dict:
 def _test_recipe(subject: Product) -> dict:
     support, _ = _episode(subject)
     with subject.as_opened_from_a_file():
-        for _ in (clock := Clock(subject.device, 1)):
+        for _ in (clock := _once(subject)):
             subject.adapt_as_in_test(support)
     return clock.figures()
 
