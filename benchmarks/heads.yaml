@@ -1,15 +1,19 @@
-# On top of small.yaml and demo.yaml: both heads at equal steps, cut down until the VAE decoder runs on two cores.
+# On top of small.yaml and demo.yaml: the heads at equal steps, cut down until the VAE decoder runs on two cores.
 data:
   shards: data/heads/shards
   size: 64
   episodes: 1
-trainer:
-  limit_val_batches: 0
+  val_views: 32
 stages:
   pretrain:
+    data:
+      batch_size: 1
     trainer:
-      max_steps: 30
+      max_steps: 400
+      val_check_interval: 400
   meta:
+    trainer:
+      limit_val_batches: 0
     model:
       init_args:
         lr: 2.0e-4
