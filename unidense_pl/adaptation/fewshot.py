@@ -3,7 +3,6 @@
 Stage 2's inner loop, stage 3 and `adapt` all come through `learn_tasks`.
 """
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -151,8 +150,9 @@ class _SideBySide(nn.Module):
 
     def __init__(self, models: list[TaskModel], tasks: list[Task]) -> None:
         super().__init__()
-        for model in models:
-            model.routers = copy.deepcopy(model.routers)  # they may all start from the same meta-routers
+        for model in models:  # they may all start from the same meta-routers, and each needs parameters of its own
+            own = {name: nn.Parameter(p.detach(), p.requires_grad) for name, p in model.routers.named_parameters()}
+            model.routers = bind(model.routers, own)
         self.models: Any = nn.ModuleList(models)
         self.tasks = tasks
 
