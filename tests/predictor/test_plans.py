@@ -17,6 +17,7 @@ from unidense_pl.labels.survey import read_support
 from unidense_pl.predictor.base_weights import SHALLOW_DEPTHS, Base
 from unidense_pl.predictor.choice import chosen_trial
 from unidense_pl.predictor.multiscale import Look, Plan, Viewer
+from unidense_pl.predictor.refiner_length import best_length
 from unidense_pl.predictor.teaching import with_predicted
 from unidense_pl.predictor.trials import Trial
 
@@ -97,6 +98,20 @@ def test_high_effort_takes_the_backbone_that_sees_the_task(blind, tmp_path, monk
     predictor = unidense_pl.load(tmp_path / "task")
     assert [predictor.base["name"]] == list(sources.values())
     assert (predictor.predict(scene(7)[0]) == 50 * scene(7)[1]).mean() > 0.97
+
+
+@pytest.mark.parametrize("learnable", [True, False])
+def test_longer_training_is_taken_only_if_it_helps_on_images_that_it_has_not_seen(learnable, monkeypatch):
+    """Either the pixels tell the labels, or the readout does and the pixels mislead on every third image."""
+    monkeypatch.setattr("unidense_pl.predictor.refiner_training.MOST_STEPS", 2)
+    fields = [gaussian_filter(np.random.default_rng(seed).normal(size=(64, 64)), 3) > 0 for seed in range(6)]
+    shown = [field if learnable or index % 3 != 1 else ~field for index, field in enumerate(fields)]
+    images = [np.uint8(60 + 120 * field) for field in shown]
+    support = support_of(zip(images, map(np.uint8, fields), strict=True), "classes")
+    truths = {index: support.encoding.task.targets(support.label(index, (64, 64))) for index in range(6)}
+    held_out = {index: (0 if learnable else 0.3) * truth for index, truth in truths.items()}
+    viewer = Viewer(None, Plan((128, 128), (Look((64, 64)),), (64, 64), (64, 64)))
+    assert best_length([1, 10], viewer, support, held_out, True, 0, False) == (10 if learnable else 1)
 
 
 def test_unlabelled_images_neither_flatter_the_estimate_nor_crowd_labels_out(tiny_vit, monkeypatch):

@@ -127,7 +127,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--classes", metavar="NAMES", help="SUPPORT is images alone: label them as segment does, but for any --labels")
     encoders(add)
     add("--fast", action="store_true", help="a predictor for many images: several times as fast, and less accurate")
-    add("--effort", choices=["normal", "high"], default="normal", help="high also tries a larger, slower backbone")
+    add(
+        "--effort",
+        choices=["normal", "high"],
+        default="normal",
+        help="high tries a larger ViT and longer training",
+    )
     add("--unlabelled", type=_path, metavar="IMAGES", help="more images, which it labels itself and learns from")
     add("--validate", action="store_true", help="also estimate the score by holding out images; three times as slow")
     add("--no-flip", dest="flip", action="store_false", help="never mirror, as for left and right classes")

@@ -28,6 +28,7 @@ MAX_SHOTS = 1000
 SIZES = range(64, 2049)
 TILES = range(64, 8193)
 TIES = {"normal": 1.02, "high": 1.0}  # by the effort
+LENGTHS = {"normal": [1], "high": [1, 4]}  # likewise
 VALIDATION_FOLDS = 3
 MANY_SHOTS = 30  # from this many images on, one fold is enough to validate
 
@@ -70,7 +71,7 @@ def adapt(
         tile: Learn from tiles with this side in pixels, or with 0 from whole images. By default it follows the labels.
         empty: True if images without any annotation show only background. Otherwise they are left out.
         fast: Make a predictor for many images, which is several times as fast and less accurate.
-        effort: With `high` it also tries DINOv2-B, and takes the best plan however slow that is.
+        effort: With `high` it also tries DINOv2-B and longer training, and takes the best however slow that is.
         unlabelled: More images, as a folder or a list. The task labels them itself, and then learns from them too.
         validate: Also estimate the score by holding out support images, as the predictor's `validation`.
         seed: The same input and seed give the same predictor.
@@ -111,11 +112,13 @@ def adapt(
         say(f"--effort high changes nothing: it takes {LEAST_GROUPS} different images to choose between plans.")
     elif effort == "high" and checkpoint is None and backbone is None:
         bases.append(Base.plain(DINOV2_BASE).to(target))
-    fitter = Fitter(scale, flip, TIES[effort], seed, verbose=report is not None)
+    fitter = Fitter(scale, flip, TIES[effort], LENGTHS[effort], seed, verbose=report is not None)
     learner = Learner(fitter, bases, size, fast, further)
     predictor, judged = learner.learn(examples, report)
     if len(bases) > 1:
         say(f"The better backbone on held-out images is {predictor.base['name']}.")
+    if judged.length > 1:
+        say("Training for longer did better on held-out images.")
     if judged.mirror_is_wrong:
         say("A mirror would change these values, as it does a direction, so none is used.")
     if further:

@@ -20,6 +20,7 @@ from unidense_pl.predictor.familiarity import Familiarity
 from unidense_pl.predictor.multiscale import Viewer
 from unidense_pl.predictor.plan import Candidate, sized
 from unidense_pl.predictor.predictor import Predictor
+from unidense_pl.predictor.refiner_length import best_length
 from unidense_pl.predictor.refiner_training import train_refiner
 from unidense_pl.predictor.resemblance import support_centroids
 from unidense_pl.predictor.scale import Scale
@@ -35,6 +36,7 @@ class Fit(NamedTuple):
     base: Base
     held_out: dict[int, Tensor]  # by their index, some support images' maps from readouts that have not seen them
     mirror_is_wrong: bool
+    length: int  # of the refiner's training
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Fitter:
     scale: Scale
     flip: bool
     tie: float  # a cheaper plan is taken if its squared error is within this factor of the best's
+    lengths: Sequence[int]  # factors on the refiner's steps, of which the best is taken
     seed: int
     verbose: bool
 
@@ -67,11 +70,13 @@ class Fitter:
             familiarity = Familiarity.of({index: trial.seen[index] for index in own}, support.groups, self.seed)
             del trial, trials  # their features are large
             flip = self.flip and not mirror_is_wrong
-            viewer.refiner = train_refiner(taught, held_out, own, viewer.plan, flip, self.seed, self.verbose)
+            own_held_out = {index: held_out[index] for index in own}
+            length = best_length(self.lengths, viewer, support, own_held_out, flip, self.seed, self.verbose)
+            viewer.refiner = train_refiner(taught, held_out, own, viewer.plan, flip, self.seed, self.verbose, length)
             centroids = support_centroids(viewer, support, self.seed)
         about_files = support.encoding, support.bands, support.ignore, self.scale
         predictor = Predictor(viewer, base.identity, *about_files, centroids, familiarity)
-        return Fit(predictor, base, {index: held_out[index] for index in own}, mirror_is_wrong)
+        return Fit(predictor, base, own_held_out, mirror_is_wrong, length)
 
     def _viewer(self, routed: TaskModel, mixer: BandMixer | None, candidate: Candidate) -> Viewer:
         base, plan = candidate

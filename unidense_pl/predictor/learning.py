@@ -33,7 +33,7 @@ class Learner:
             return Learned(own.predictor, own)
         teacher = self._fit(support, fast=False) if self.fast else own
         taught = with_predicted(support, teacher.predictor, self.unlabelled, report)
-        fitter = replace(self.fitter, flip=self.fitter.flip and not own.mirror_is_wrong)
+        fitter = replace(self.fitter, flip=self.fitter.flip and not own.mirror_is_wrong, lengths=[own.length])
         chosen = Candidate(own.base, own.predictor.viewer.plan)
         return Learned(fitter.fit(support, [chosen], taught).predictor, own)
 

@@ -5,6 +5,7 @@ Places are (x, y) from -1 to 1 across an image, as `grid_sample` takes them. A "
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -58,8 +59,12 @@ def train_refiner(
     flip: bool,
     seed: int,
     verbose: bool,
+    length: int = 1,
 ) -> Refiner:
-    """`held_out` has the readout's maps for some images, by their index. The user labelled those in `own`."""
+    """`held_out` has the readout's maps for some images, by their index. The user labelled those in `own`.
+
+    `length` is a factor on the steps, and takes no more memory.
+    """
     grid = plan.grid
     assert grid is not None
     task = support.encoding.task
@@ -96,15 +101,16 @@ def train_refiner(
         return pixel_loss + _dice(task, output, labels) if classes else pixel_loss
 
     # For values such as depth it would only learn the support images by heart, so some are kept back to judge it.
-    judges = [] if classes or soft else _judges(support, own)
+    judges = [] if classes or soft else judges_among(support, own)
     pupils = [index for index in maps if index not in judges]
     cells_to_see = PASSES * len(pupils) * math.prod(grid)
     cells_per_step = BATCH * CROP**2
     most_steps = min(MOST_STEPS, MOST_BAND_STEPS // support.bands.count)
     steps = min(max(cells_to_see // cells_per_step, LEAST_SOFT_STEPS if soft else LEAST_STEPS), most_steps)
     refiner.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    with progress(batches(pupils, steps), "refining", steps, disable=not verbose) as bar:
-        _descend(refiner, bar, loss, steps)
+    rounds = chain.from_iterable(batches(pupils, steps) for _ in range(length))
+    with progress(rounds, "refining", length * steps, disable=not verbose) as bar:
+        _descend(refiner, bar, loss, length * steps)
 
     trust = 0.0 if plan.looks[0].blurred else USUAL_TRUST
     if soft:  # any share of the readout's blur would show
@@ -120,7 +126,7 @@ def train_refiner(
     return refiner
 
 
-def _judges(support: Support, indices: list[int]) -> list[int]:
+def judges_among(support: Support, indices: list[int]) -> list[int]:
     """Every third image, with its near-duplicates."""
     groups = list(dict.fromkeys(support.groups[index] for index in indices))
     return [index for index in indices if support.groups[index] in groups[1::3]] or indices[1::3]

@@ -74,7 +74,7 @@ def check(viewer: Viewer, support: Support, held_out: Mapping[int, Tensor]) -> S
     doubtful = [n for n in own if learned and own[n] > max(outlying, NO_BETTER * rivals[n], SURE_GAIN * constant[n])]
     names = dict.fromkeys(_name(support, index) for index in doubtful)
     with best_precision(viewer.model.readout.fine.weight.device):
-        estimate, sharpness = _refined_scores(viewer, support, held_out)
+        estimate, sharpness = refined_scores(viewer, support, held_out)
     return SelfCheck(estimate, learned, list(names), support.is_one_scene, sharpness)
 
 
@@ -112,8 +112,9 @@ def _errors(support: Support, held_out: Mapping[int, Tensor]) -> list[dict[int, 
     return [{n: error(n, outputs[n]) for n in indices}, rivals, {n: error(n, mean) for n in indices}]
 
 
-def _refined_scores(viewer: Viewer, support: Support, held_out: Mapping[int, Tensor]) -> tuple[Scores, float]:
-    """The refiner has seen these images, so the scores are somewhat too good. Also the best sharpness."""
+@torch.no_grad()
+def refined_scores(viewer: Viewer, support: Support, held_out: Mapping[int, Tensor]) -> tuple[Scores, float]:
+    """If the refiner has seen these images, the scores are somewhat too good. Also the best sharpness."""
     encoding = support.encoding
     plan = viewer.plan
     count = min(max(REFINED_CELLS // math.prod(plan.grid or plan.coarse), REFINED_IMAGES[0]), REFINED_IMAGES[-1])
